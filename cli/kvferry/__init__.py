@@ -1,0 +1,1 @@
+"""kvferry serves language models with prefill and decode in separate workers."""

@@ -1,0 +1,149 @@
+"""The one signature of each operation. Models are written against `Kernels` and run unchanged on every device.
+
+A forward pass touches activations only through these operations and through views (`view`, `split`, slices), because
+a backend may record the operations and run them later. Activations are `[rows, ...]` with any row stride and the other
+dimensions contiguous. No operation waits for the device or reads a tensor's values on the host.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+Weight = TypeVar("Weight")
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Which token of which request each row of a step is.
+
+    The first `single_rows` rows attend one by one: decoding requests, short extensions as several rows of one seat, and
+    padding. The other rows form chunks, each a run of consecutive positions of one seat.
+    """
+
+    positions: Tensor  # [rows] int32
+    seats: Tensor  # [rows] int32: the request's row in the block tables; -1 pads, stores nothing and attends to nothing
+    single_rows: int
+    chunk_starts: Tensor  # [chunks + 1] int32: the first row of each chunk, then the number of rows
+    longest_chunk: int
+
+
+@dataclass(frozen=True, slots=True)
+class PagedKV:
+    """One layer's cache. Position p of a seat is token `p % page_size` of block `table[seat, p // page_size]`.
+
+    Table entries that no row of the step can see are stale, and the unwritten tokens of a page may hold any bits.
+    """
+
+    keys: Tensor  # [blocks, kv_heads, page_size, head_dim], from `Kernels.page_views`
+    values: Tensor  # likewise
+    table: Tensor  # [seats, pages] int32, with any row stride
+
+
+@dataclass(frozen=True, slots=True)
+class Attend:
+    """How a layer attends. Position p sees no later position, and all earlier ones unless limited here."""
+
+    scale: float
+    window: int = 0  # if set, p sees from p - window + 1
+    chunk: int = 0  # if set, p sees from p - p % chunk
+    sinks: Tensor | None = None  # [heads] float32: a score that joins each softmax and has no value
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingRows:
+    """How to sample each row of logits. Every field is `[rows]`."""
+
+    temperature: Tensor  # float32; 0 takes the first of the largest logits
+    top_k: Tensor  # int32; keeps what is at least the k-th largest logit; 0 keeps all
+    top_p: Tensor  # float32; then keeps a token while the strictly likelier ones hold less than this share
+    seed: Tensor  # int64, not negative
+    position: Tensor  # int32
+
+
+class Kernels(ABC, Generic[Weight]):
+    """The operations for one device, with weights and KV of one dtype."""
+
+    layout: str  # names the order of bytes in a page; part of the model fingerprint
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+        """Take an `[outputs, inputs]` matrix of any float dtype on the host, in whatever form `linear` reads best."""
+
+    @abstractmethod
+    def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
+        """View two `[blocks, page elements]` buffers as `PagedKV` wants them. Each head of a page stays contiguous."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, weight: Weight) -> Tensor:
+        """Rows `tokens` (int32) of a packed matrix, so that tied embeddings are stored once."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        """`[rows, inputs]` to `[rows, outputs]`."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """Normalize the last dimension of `[rows, size]` or `[rows, heads, size]` and scale by a float32 `weight`.
+
+        With a `residual`, x is first added to it in place, and the sum is what is normalized.
+        """
+
+    @abstractmethod
+    def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
+        """Rotate `q` in place, and store rotated `k` and plain `v` in the cache. Each is `[rows, heads, head_dim]`.
+
+        `cos_sin` is float32 `[positions, head_dim]`: cosines, then sines. Element i pairs with i + head_dim / 2.
+        """
+
+    @abstractmethod
+    def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
+        """`[rows, heads, head_dim]` to `[rows, heads * head_dim]`, reading pages in place. Padding rows give zeros."""
+
+    @abstractmethod
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        """`activation(gate) * up`, where gate and up are the two halves of each row."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Rows `rows` (int32) of a two-dimensional activation."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        """One int32 token for each row: the kept token with the largest `logit / temperature + gumbel`.
+
+        The noise is `reference.gumbel(seed, position, token)` on every backend, so a request's answer depends neither
+        on its batch nor on the worker that continues it.
+        """
+
+    def run(self, forward: Callable[[], Tensor]) -> Tensor:
+        """Run a forward pass once. The result is valid until the next pass."""
+        return forward()
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record a forward pass, to be replayed on the same buffers with new contents.
+
+        Capturing may run `forward`, which must therefore be safe to repeat. A replay's result is valid until the next
+        pass, since all passes share their memory.
+        """
+        return forward
+
+    def captured_rows(self, rows: int) -> int:
+        """The padded size at which to capture and replay a batch of `rows` single rows."""
+        return rows
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Held around each step, so that workers that share a machine's cores know who is using them."""
+        yield

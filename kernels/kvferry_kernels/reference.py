@@ -1,0 +1,114 @@
+"""Each operation in plain PyTorch: slow, short, and what the other backends are tested against."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvferry_kernels.interface import Activation, Attend, Batch, Kernels, PagedKV, SamplingRows
+
+_WORD = 0xFFFFFFFF
+
+
+@dataclass(frozen=True, slots=True)
+class DenseWeight:
+    matrix: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+
+
+def _mix(word: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finalizer, on int64 tensors."""
+    word = ((word ^ (word >> 16)) * 0x85EBCA6B) & _WORD
+    word = ((word ^ (word >> 13)) * 0xC2B2AE35) & _WORD
+    return word ^ (word >> 16)
+
+
+def gumbel(seed: Tensor, position: Tensor, token: Tensor) -> Tensor:
+    """Standard Gumbel noise that is a pure function of three int64 tensors. It lies between -2.82 and 16.64."""
+    low = _mix((seed & _WORD) ^ _mix((position + 0x9E3779B9) & _WORD))
+    high = _mix((seed >> 32) ^ low)
+    bits = _mix(_mix(token ^ low) ^ high)
+    uniform = ((bits >> 9).float() + 0.5) * 2.0**-23
+    return -torch.log(-torch.log(uniform))
+
+
+class ReferenceKernels(Kernels[DenseWeight]):
+    """Activations have the dtype of the weights, and arithmetic within an operation is float32."""
+
+    layout = "token-major"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> DenseWeight:
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return DenseWeight(weight.to(self.device, self.dtype).contiguous(), bias)
+
+    def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
+        return keys.unflatten(1, (kv_heads, -1, head_dim)), values.unflatten(1, (kv_heads, -1, head_dim))
+
+    def embed(self, tokens: Tensor, weight: DenseWeight) -> Tensor:
+        return weight.matrix.index_select(0, tokens)
+
+    def linear(self, x: Tensor, weight: DenseWeight) -> Tensor:
+        return functional.linear(x, weight.matrix, weight.bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        total = (x if residual is None else residual.add_(x)).float()
+        return (total * torch.rsqrt(total.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+    def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
+        cos, sin = cos_sin[batch.positions].unsqueeze(1).chunk(2, -1)
+
+        def rotate(x: Tensor) -> Tensor:
+            first, second = x.float().chunk(2, -1)
+            return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+        q.copy_(rotate(q))
+        real = batch.seats >= 0
+        positions, page_size = batch.positions[real], cache.keys.shape[2]
+        blocks = cache.table[batch.seats[real], positions // page_size]
+        cache.keys[blocks, :, positions % page_size] = rotate(k)[real].to(cache.keys.dtype)
+        cache.values[blocks, :, positions % page_size] = v[real].to(cache.values.dtype)
+
+    def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
+        _, kv_heads, page_size, head_dim = cache.keys.shape
+        out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+        for row, (seat, position) in enumerate(zip(batch.seats.tolist(), batch.positions.tolist(), strict=True)):
+            if seat < 0:
+                continue
+            first = max(0, position - attend.window + 1) if attend.window else 0
+            first = max(first, position - position % attend.chunk) if attend.chunk else first
+            seen = torch.arange(first, position + 1, device=q.device)
+            blocks = cache.table[seat, seen // page_size]
+            keys, values = (part[blocks, :, seen % page_size].float() for part in (cache.keys, cache.values))
+            scores = torch.einsum("hgd,thd->hgt", q[row].float().view(kv_heads, -1, head_dim), keys) * attend.scale
+            if attend.sinks is not None:
+                scores = torch.cat((scores, attend.sinks.view(kv_heads, -1, 1)), -1)
+            out[row] = torch.einsum("hgt,thd->hgd", scores.softmax(-1)[..., : len(seen)], values).flatten(0, 1)
+        return out.flatten(1)
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        gate, up = x.float().chunk(2, -1)
+        gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+        return (gate * up).to(x.dtype)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        tokens = torch.arange(logits.shape[1], device=logits.device)
+        chosen = []
+        for row, scores in enumerate(logits.float()):
+            if rows.temperature[row] > 0:
+                scores = (scores - scores.max()) / rows.temperature[row]
+                ranked = scores.sort(descending=True).values
+                if 0 < rows.top_k[row] < len(ranked):
+                    ranked = ranked[ranked >= ranked[rows.top_k[row] - 1]]
+                if rows.top_p[row] < 1:
+                    shares = ranked.double().softmax(0)
+                    ranked = ranked[shares.cumsum(0) - shares < rows.top_p[row]]
+                noise = gumbel(rows.seed[row], rows.position[row].long(), tokens)
+                scores = (scores + noise).masked_fill(scores < ranked[-1], -torch.inf)
+            chosen.append(scores.argmax())
+        return torch.stack(chosen).int()

@@ -1,0 +1,1 @@
+"""What every kvferry process agrees on: settings, messages, page keys and the Redis directory."""

@@ -1,0 +1,184 @@
+"""What gateways and workers say to each other.
+
+A gateway keeps one connection to each worker. The worker opens with `Announce`, and sends `Status` every second and
+whenever it falls idle. One request goes like this:
+
+    gateway -> prefill   Fill          prefill -> gateway   Accepted (or Failed), Started, Filled
+    gateway -> decode    Generate      decode -> gateway    Accepted (or Failed), Started, Tokens ...
+    decode -> prefill    Lease, Release, again and again, while NIXL carries the pages
+
+`Generate` is sent once prefill has accepted, so that prefill knows which pages are coming when decode asks for them.
+Closing a connection cancels its requests and ends its leases.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from kvferry_protocol.keys import KEY_BYTES
+from kvferry_protocol.reach import Reach
+from kvferry_protocol.settings import Role
+
+VERSION = 1
+STATUS_SECONDS = 1.0
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Prompt = Annotated[list[Count], msgspec.Meta(min_length=1)]
+PageId = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES + 1, max_length=KEY_BYTES + 1)]
+FinishReason = Literal["stop", "length"]
+
+
+class Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    max_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0  # 0 is greedy
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    top_k: Count = 0  # 0 keeps every token
+    stop_token_ids: frozenset[int] = frozenset()  # the token that stops a request is sent too
+
+
+class Source(msgspec.Struct, frozen=True):
+    """A worker to fetch pages from, at the address where the gateway discovered it."""
+
+    worker_id: str
+    host: str
+    port: int
+
+
+# Gateway to worker. `id` is the request id: printable, and unique among a worker's live requests.
+
+
+class Fill(Message):
+    """Compute and cache the whole pages of `tokens`."""
+
+    id: str
+    tokens: Prompt
+    salt: bytes
+
+
+class Generate(Message):
+    """Continue `tokens`, after fetching from `source` whatever pages of all but the last token it can give."""
+
+    id: str
+    tokens: Prompt
+    salt: bytes
+    sampling: Sampling
+    source: Source | None = None
+
+
+class Cancel(Message):
+    """Stop a request. Nothing answers it, and an unknown id is ignored."""
+
+    id: str
+
+
+# Worker to gateway.
+
+
+class Announce(Message):
+    worker_id: str  # new at every start
+    role: Role
+    fingerprint: str  # workers share pages only if theirs are equal
+    page_size: int
+    reaches: list[Reach]  # one for each layer group
+    max_model_len: int
+    vocab_size: int
+    device: str
+    transport: str | None  # None where the worker cannot transfer pages
+
+
+class Status(Message):
+    running: int
+    waiting: int
+    queued_tokens: int  # prompt tokens accepted and not yet computed or fetched
+    pinned_pages: int
+    kv_cache_usage: float  # the pinned share of the device's cache
+    prompt_tokens_computed: int
+    generation_tokens: int
+    preemptions: int
+    kv_bytes_sent: int
+    kv_bytes_received: int
+    fetch_failures: int
+
+
+class Accepted(Message):
+    id: str
+
+
+class Failed(Message):
+    id: str
+    reason: Literal["too_long", "invalid"]
+    message: str
+
+
+class Started(Message):
+    """Work began; the first `resumed_tokens` tokens came from the cache or a fetch. Sent once for a request."""
+
+    id: str
+    resumed_tokens: int
+
+
+class Filled(Message):
+    id: str
+
+
+class Output(msgspec.Struct, array_like=True):
+    id: str
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+
+
+class Tokens(Message):
+    """What one step made for the requests of this connection."""
+
+    outputs: list[Output]
+
+
+# Worker to worker. `id` names the lease, and is chosen by the reader.
+
+
+class Lease(Message):
+    """Pin the longest possible run of `pages`, from the first, in the holder's slab."""
+
+    id: int
+    request_id: str
+    pages: Annotated[list[PageId], msgspec.Meta(min_length=1)]
+
+
+class Grant(Message):
+    """The slab blocks of each leased page. If there are none, `coming` says whether to ask again."""
+
+    id: int
+    blocks: list[list[Count]]
+    coming: bool = False
+
+
+class Release(Message):
+    id: int
+
+
+class Released(Message):
+    """`held` is false if the lease had run out, in which case what was read may be another page's bytes."""
+
+    id: int
+    held: bool
+
+
+class Describe(Message):
+    """Ask a holder how to reach its slab."""
+
+
+class SlabAddress(Message):
+    agent_metadata: bytes
+    address: int
+    blocks: int
+
+
+ToWorker = Fill | Generate | Cancel | Lease | Release | Describe
+FromWorker = Announce | Status | Accepted | Failed | Started | Filled | Tokens | Grant | Released | SlabAddress

@@ -1,0 +1,115 @@
+"""Every setting, declared once.
+
+A field `max_model_len` is the flag `--max-model-len`, the variable `KVFERRY_MAX_MODEL_LEN` and, if it belongs to
+`EngineSettings` or `ApiSettings`, the field `maxModelLen` of an InferenceService. Its description is the help text of
+all three.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from kvferry_protocol.sizes import parse_size
+
+Role = Literal["prefill", "decode"]
+
+
+def _parse_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _strip(value: object) -> object:
+    return value.strip() if isinstance(value, str) else value
+
+
+Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_json)]
+Secret = Annotated[SecretStr, BeforeValidator(_strip), Field(min_length=1)]
+
+
+def env_name(field: str) -> str:
+    return f"KVFERRY_{field.upper()}"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, hide_input_in_errors=True)
+
+
+class ModelSettings(Settings):
+    """Which model to serve."""
+
+    model: str = Field(min_length=1, description="A Hugging Face model id, or a folder that holds a model.")
+    revision: str | None = Field(None, description="The hub branch, tag or commit to load.")
+
+
+class EngineSettings(Settings):
+    """How one worker runs the model."""
+
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where to run; auto takes a GPU if it can.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="Type of the weights and the KV cache; auto is the checkpoint's 16-bit type, or bfloat16."
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        "auto", description="auto reads safetensors weights; dummy makes random ones, for benchmarks."
+    )
+    hf_overrides: JsonObject = Field({}, description="A JSON object that replaces fields of the model's config.json.")
+    max_model_len: int | None = Field(
+        None, ge=2, description="Most tokens of prompt and answer together. Default: the model's limit, or what fits."
+    )
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, description="Most tokens computed in one step. Default: by device and role."
+    )
+    max_num_seqs: int | None = Field(None, ge=1, description="Most requests running at once. Default: by device.")
+    page_size: Annotated[Literal[16, 32, 64, 128], BeforeValidator(_parse_json)] = Field(
+        16, description="Tokens in one page of KV cache."
+    )
+    kv_cache_size: Size | None = Field(
+        None, description="KV cache on the device, per worker, such as 4GiB. Default: from the memory available."
+    )
+    host_cache_size: Size | None = Field(
+        None, description="Host memory per worker for pages in transit. Default: from the memory available."
+    )
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="Share of a GPU's memory that the workers on it use in all."
+    )
+    enforce_eager: bool = Field(False, description="Run every operation on its own, without CUDA graphs or recording.")
+
+
+class ApiSettings(Settings):
+    """How the gateway presents the model."""
+
+    served_model_name: str | None = Field(None, description="The model's name in the API. Default: the model as given.")
+    chat_template: str | None = Field(
+        None, description="A Jinja chat template, or a file that holds one. Default: the model's own."
+    )
+    disaggregate: Literal["auto", "always", "never"] = Field(
+        "auto", description="When a prefill worker computes the prompt; auto does so where it pays."
+    )
+
+
+class ProcessSettings(ModelSettings):
+    """What every process of a fleet is told."""
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    redis_url: Secret | None = Field(None, description="The Redis in which workers publish the pages they hold.")
+    fleet_secret: Secret = Field(description="The secret that the gateways and workers of one service share.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
+
+
+class WorkerSettings(EngineSettings, ProcessSettings):
+    port: int = Field(8100, ge=0, le=65535, description="The port for gateways and other workers.")
+    local_workers: int = Field(1, ge=1, description="How many workers divide this machine's memory.")
+    device_workers: int = Field(1, ge=1, description="How many workers divide this worker's GPU.")
+    core_table: str | None = Field(None, description="A file through which workers on one machine share its cores.")
+
+
+class GatewaySettings(ApiSettings, ProcessSettings):
+    port: int = Field(8000, ge=0, le=65535, description="The port of the API.")
+    workers: list[str] = Field(
+        min_length=1, description="HOST:PORT of workers (repeatable). Every address that HOST resolves to is one."
+    )
+    api_key: list[Secret] = Field([], description="A key that clients must present (repeatable).")
+    disable_auth: bool = Field(False, description="Serve without a key even on an address that others can reach.")

@@ -1,0 +1,44 @@
+"""Tiny random models, saved as real checkpoints with SmolLM2's tokenizer, and transformers' answers for them."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY = {
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.1,  # smaller weights give logits too flat to show a fault
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+
+
+def save_tiny_model(folder, model_type="llama", seed=0, **config):
+    """Write a random model to `folder`, and return it."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # norms and biases start as constants, which would hide their misuse
+                parameter.add_(torch.randn_like(parameter) * 0.1)
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return model
+
+
+def greedy(model, prompt, count):
+    """The `count` tokens that transformers continues `prompt` with, ignoring end-of-sequence tokens."""
+    tokens = list(prompt)
+    with torch.no_grad():
+        for _ in range(count):
+            logits = model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits
+            tokens.append(int(logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
