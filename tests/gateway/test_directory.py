@@ -1,0 +1,181 @@
+import asyncio
+import random
+import tracemalloc
+
+import pytest
+
+from kvferry_protocol import directory
+from kvferry_protocol.directory import Follower, Publisher, stream_name
+from kvferry_protocol.errors import SetupError
+from tests.gateway.waiting import until
+from tests.redis_server import RedisServer
+
+
+def page(number):
+    return number.to_bytes(17)
+
+
+class Holder:
+    """A worker's pages and their publisher."""
+
+    def __init__(self, url, worker_id, numbers=()):
+        self.pages = set(map(page, numbers))
+        self.snapshots = 0
+        self.publisher = Publisher(url, worker_id, self.snapshot)
+
+    def snapshot(self):
+        self.snapshots += 1
+        return iter(self.pages)
+
+    def toggle(self, numbers):
+        for page_id in map(page, numbers):
+            self.pages ^= {page_id}
+            (self.publisher.added if page_id in self.pages else self.publisher.removed)(page_id)
+
+
+def follow(follower, worker_id):
+    pages = set()
+
+    def apply(update):
+        if update.reset:
+            pages.clear()
+        pages.difference_update(update.removed)
+        pages.update(update.added)
+
+    follower.follow(worker_id, apply)
+    return pages
+
+
+@pytest.fixture(autouse=True)
+def hurry(monkeypatch):
+    for name, seconds in {"BATCH": 0.002, "HEARTBEAT": 0.05, "RETRY": 0.02, "TIMEOUT": 1}.items():
+        monkeypatch.setattr(directory, f"{name}_SECONDS", seconds)
+
+
+@pytest.fixture
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def start(server):
+    tasks = []
+
+    def start(runner):
+        tasks.append(asyncio.create_task(runner.run()))
+        return tasks[-1]
+
+    yield start
+    for task in tasks:
+        task.cancel()
+    results = await asyncio.gather(*tasks, return_exceptions=True)
+    assert all(isinstance(result, asyncio.CancelledError) for result in results)
+
+
+@pytest.fixture
+async def pair(server, start):
+    """A holder, and a follower's copy of its pages."""
+    holder, follower = Holder(server.url, "a", range(10)), Follower(server.url)
+    start(holder.publisher)
+    start(follower)
+    copy = follow(follower, "a")
+    await until(lambda: copy == holder.pages)
+    return holder, copy
+
+
+async def test_changes_travel_without_a_new_snapshot(pair):
+    holder, copy = pair
+    holder.toggle([3, 4, 20, 21, 21, 4])
+    await until(lambda: copy == holder.pages)
+    assert holder.snapshots == 1
+
+
+async def test_a_late_follower_catches_up_with_each_worker_separately(server, start):
+    large, small = Holder(server.url, "large", range(300_000)), Holder(server.url, "small", [1])
+    start(large.publisher)
+    start(small.publisher)
+    await until(lambda: len(server.client.keys()) == 2)
+    large.toggle([0, 400_000])
+    follower = Follower(server.url)
+    start(follower)
+    large_copy = follow(follower, "large")
+    await until(lambda: large_copy == large.pages)
+    small_copy = follow(follower, "small")
+    await until(lambda: small_copy == small.pages)
+
+    follower.forget("small")
+    small.toggle([2])
+    await until(lambda: server.client.xlen(stream_name("small")) == 3)
+    large.toggle([1])
+    await until(lambda: large_copy == large.pages)
+    assert small_copy == {page(1)}
+
+
+async def test_redis_holds_little_more_than_the_worker_however_much_it_churns(server, pair):
+    holder, copy = pair
+    rng = random.Random(0)
+    for _ in range(150):
+        holder.toggle(rng.sample(range(2000), 1000))
+        await asyncio.sleep(0.004)
+        assert server.client.memory_usage(stream_name("a"), samples=0) < 400_000  # 2.5 MB of changes are made
+    await until(lambda: copy == holder.pages)
+
+
+async def test_an_idle_worker_republishes_into_an_emptied_redis(server, pair):
+    entries = server.client.xlen(stream_name("a"))
+    server.client.flushall()
+    await until(lambda: server.client.xlen(stream_name("a")) == entries)
+
+
+@pytest.mark.parametrize("from_old_copy", [False, True])
+async def test_the_directory_recovers_when_redis_restarts(server, pair, from_old_copy):
+    holder, copy = pair
+    if from_old_copy:
+        server.client.save()
+    holder.toggle([1, 50])
+    await until(lambda: copy == holder.pages)
+    server.kill()
+    holder.toggle([2, 51])
+    server.start()
+    await until(lambda: copy == holder.pages and holder.snapshots > 1)
+
+
+async def test_an_absent_redis_costs_no_snapshots(server, start, caplog):
+    server.kill()
+    holder = Holder(server.url, "a", range(5))
+    start(holder.publisher)
+    await until(lambda: "without Redis" in caplog.text)
+    assert holder.snapshots == 0
+    server.start()
+    await until(lambda: server.client.exists(stream_name("a")))
+
+
+async def test_a_frozen_redis_costs_bounded_memory(server, pair, monkeypatch):
+    holder, copy = pair
+    monkeypatch.setattr(directory, "MAX_PENDING_PAGES", 1000)
+    server.freeze()
+    tracemalloc.start()
+    for number in range(100, 50_000):
+        holder.toggle([number, number])
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 500_000
+    holder.toggle([0, 60])
+    await asyncio.sleep(0.1)
+    server.thaw()
+    await until(lambda: copy == holder.pages)
+
+
+async def test_entries_expire_once_the_heartbeat_stops(server, start, monkeypatch):
+    monkeypatch.setattr(directory, "EXPIRY_SECONDS", 1)
+    publishing = start(Holder(server.url, "a", [1]).publisher)
+    await until(lambda: server.client.keys() == [b"kvferry:v1:pages:a"])
+    publishing.cancel()
+    await until(lambda: not server.client.keys())
+
+
+def test_a_malformed_url_is_refused_without_showing_its_password():
+    with pytest.raises(SetupError, match="--redis-url") as caught:
+        Follower("redis://:hunter2@host:port")
+    assert "hunter2" not in str(caught.value)
