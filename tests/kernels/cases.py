@@ -1,0 +1,279 @@
+"""Comparisons of any `Kernels` with the reference. `CASES[name](kernels)` raises AssertionError if they disagree.
+
+A case reaches a backend only through the interface: it asks what dtype activations have, fills caches with
+`rope_and_store`, and runs each operation inside `run`. Nothing here needs pytest, since the GPU check uses it too.
+"""
+
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from kvferry_kernels.interface import Attend, Batch, PagedKV, SamplingRows
+from kvferry_kernels.reference import ReferenceKernels
+
+CPU = torch.device("cpu")
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}  # 16-bit: three units in the last place
+
+
+def ints(values, device=CPU):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def run(kernels, operation):
+    return kernels.run(operation).to(CPU, copy=True)
+
+
+def activation_dtype(kernels):
+    weight, tokens = kernels.pack(torch.zeros(16, 16)), ints([0], kernels.device)
+    return kernels.run(lambda: kernels.embed(tokens, weight)).dtype
+
+
+def place(x, device):
+    """A copy of `x` whose rows are not adjacent, with NaN between them, as when x is a slice of a wider activation."""
+    size = x[0].numel()
+    wide = torch.full((len(x), size + 32), torch.nan, dtype=x.dtype, device=device)
+    return wide[:, 16 : 16 + size].view(x.shape).copy_(x)
+
+
+def assert_close(actual, expected, *dtypes):
+    """Equal within the rounding of the coarsest dtype that the values passed through."""
+    tolerance = max(TOLERANCE[dtype] for dtype in (expected.dtype, *dtypes))
+    torch.testing.assert_close(actual.cpu(), expected, rtol=tolerance, atol=tolerance)
+
+
+def both(kernels):
+    return kernels, ReferenceKernels(CPU, kernels.dtype)
+
+
+def check_linear(kernels, rows, inputs, outputs, bias=False):
+    dtype = activation_dtype(kernels)
+    x = torch.randn(rows, inputs).to(dtype)
+    matrix = (torch.randn(outputs, inputs) * inputs**-0.5).to(kernels.dtype)
+    offset = torch.randn(outputs).to(kernels.dtype) if bias else None
+    reference = ReferenceKernels(CPU, torch.float32)
+    expected = reference.linear(x.float(), reference.pack(matrix, offset)).to(dtype)
+    actual = run(kernels, partial(kernels.linear, place(x, kernels.device), kernels.pack(matrix, offset)))
+    assert_close(actual, expected)
+
+
+def check_embed(kernels):
+    matrix, tokens = torch.randn(77, 40), [76, 0, 17, 17, 33]
+    actual = run(kernels, partial(kernels.embed, ints(tokens, kernels.device), kernels.pack(matrix)))
+    assert torch.equal(actual.float(), matrix[tokens].to(kernels.dtype).float())
+
+
+def check_take_rows(kernels):
+    x, rows = torch.randn(9, 50).to(activation_dtype(kernels)), [8, 0, 3, 3]
+    actual = run(kernels, partial(kernels.take_rows, place(x, kernels.device), ints(rows, kernels.device)))
+    assert torch.equal(actual, x[rows])
+
+
+def check_rms_norm(kernels, shape, residual=False, magnitude=1.0):
+    x, stream = ((torch.randn(shape) * magnitude).to(activation_dtype(kernels)) for _ in range(2))
+    weight = 1 + torch.randn(shape[-1]) * 0.2
+
+    def outcome(backend):
+        given, total = place(x, backend.device), place(stream, backend.device) if residual else None
+        return run(backend, partial(backend.rms_norm, given, weight.to(backend.device), 1e-5, total)), given, total
+
+    (actual, given, total), (expected, _, expected_total) = map(outcome, both(kernels))
+    assert_close(actual, expected)
+    assert torch.equal(given.cpu(), x)
+    if residual:
+        assert_close(total, expected_total)
+
+
+def check_gated(kernels, activation, rows, size):
+    x = torch.randn(rows, 2 * size) * 3
+    x[0, :4] = torch.tensor([-200.0, 200.0, 0.0, -20.0])  # a careless exponential overflows here
+    x = x.to(activation_dtype(kernels))
+    assert_close(*(run(b, partial(b.gated, place(x, b.device), activation)) for b in both(kernels)))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of one attention layer. Each entry of `singles` and `chunks` has a seat of its own."""
+
+    singles: tuple = ()  # (first position, rows), or None for a padding row
+    chunks: tuple = ()  # (first position, rows)
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 16
+    page_size: int = 16
+    window: int = 0
+    chunk: int = 0
+    sinks: bool = False
+    sharpness: float = 1.0  # scales the scores
+
+    def first_seen(self, position):
+        first = max(0, position - self.window + 1) if self.window else 0
+        return max(first, position - position % self.chunk) if self.chunk else first
+
+
+def make_batch(singles, chunks, device):
+    """Each run of rows is `(seat, first position, rows)`."""
+    runs = [*singles, *chunks]
+    single_rows = sum(rows for _, _, rows in singles)
+    return Batch(
+        positions=ints([first + row for _, first, rows in runs for row in range(rows)], device),
+        seats=ints([seat for seat, _, rows in runs for _ in range(rows)], device),
+        single_rows=single_rows,
+        chunk_starts=ints(list(accumulate((rows for _, _, rows in chunks), initial=single_rows)), device),
+        longest_chunk=max((rows for _, _, rows in chunks), default=0),
+    )
+
+
+def check_attention(kernels, step):
+    """Store each seat's history, then store and attend the step, in a cache where all that is unseen is NaN."""
+    spans = [*step.singles, *step.chunks]
+    runs = [(len(spans) - 1 - index, *span) if span else (-1, 0, 1) for index, span in enumerate(spans)]
+    page, dim = step.page_size, step.head_dim
+    starts = {seat: step.first_seen(first) // page * page for seat, first, _ in runs if seat >= 0}
+    history = [(seat, starts[seat], first - starts[seat]) for seat, first, _ in runs if first > starts.get(seat, 0)]
+    longest = max(first + rows for _, first, rows in runs)
+
+    held = [
+        (seat, index)
+        for seat, first, rows in runs
+        if seat >= 0
+        for index in range(starts[seat] // page, (first + rows - 1) // page + 1)
+    ]
+    table = torch.zeros(len(spans), longest // page + 5, dtype=torch.int32)  # stale entries name block 0
+    for (seat, index), block in zip(held, torch.randperm(len(held)) + 1, strict=True):
+        table[seat, index] = block
+
+    dtype = activation_dtype(kernels)
+    widths = [step.heads, step.kv_heads, step.kv_heads]
+    past, now = (torch.randn(sum(run[2] for run in part), sum(widths), dim).to(dtype) for part in (history, runs))
+    angles = torch.arange(longest)[:, None] * 10000 ** -torch.linspace(0, 1, dim // 2)
+    cos_sin, sinks = torch.cat((angles.cos(), angles.sin()), 1), torch.randn(step.heads) * 2
+
+    def outcome(backend):
+        device = backend.device
+        arena = torch.full((len(held) + 1, 2, step.kv_heads * page * dim), torch.nan, dtype=backend.dtype).to(device)
+        cache = PagedKV(*backend.page_views(arena[:, 0], arena[:, 1], step.kv_heads, dim), table.to(device)[:, :-3])
+        rotation = cos_sin.to(device)
+        attend = Attend(step.sharpness * dim**-0.5, step.window, step.chunk, sinks.to(device) if step.sinks else None)
+
+        def forward(qkv, batch, attends):
+            q, k, v = qkv.split(widths, 1)
+            backend.rope_and_store(q, k, v, rotation, cache, batch)
+            return backend.attention(q, cache, batch, attend) if attends else q
+
+        if history:
+            run(backend, partial(forward, past.to(device, copy=True), make_batch([], history, device), False))
+        qkv = now.to(device, copy=True)
+        batch = make_batch(runs[: len(step.singles)], runs[len(step.singles) :], device)
+        out = run(backend, partial(forward, qkv, batch, True))
+        return out, qkv[:, : step.heads].cpu(), arena.isnan().sum(2).cpu(), batch.seats.cpu() >= 0
+
+    (out, q, unwritten, real), (expected, expected_q, expected_unwritten, _) = map(outcome, both(kernels))
+    assert_close(q[real], expected_q[real])
+    assert torch.equal(unwritten, expected_unwritten), "tokens were stored in the wrong blocks"
+    assert_close(out, expected, kernels.dtype)
+    assert not out[~real].any(), "padding rows must give zeros"
+
+
+def sampling_rows(settings):
+    """`settings` holds each row's (temperature, top_k, top_p)."""
+    temperature, top_k, top_p = zip(*settings, strict=True)
+    seeds = torch.randint(2**63 - 1, (len(settings),))
+    seeds[0], seeds[-1] = 0, 2**63 - 1
+    positions = torch.randint(200_000, (len(settings),), dtype=torch.int32)
+    return SamplingRows(torch.tensor(temperature).float(), ints(top_k), torch.tensor(top_p).float(), seeds, positions)
+
+
+def check_sample(kernels, settings, vocabulary, shape=lambda logits: logits * 2):
+    logits = shape(torch.randn(len(settings), vocabulary)).to(activation_dtype(kernels))
+    rows = sampling_rows(settings)
+
+    def outcome(backend):
+        moved = SamplingRows(*(getattr(rows, field.name).to(backend.device) for field in fields(rows)))
+        given = place(logits, backend.device)
+        tokens = run(backend, partial(backend.sample, given, moved))
+        assert torch.equal(given.cpu(), logits), "sampling must leave the logits as they were"
+        return tokens
+
+    torch.testing.assert_close(*map(outcome, both(kernels)), rtol=0, atol=0)
+
+
+def forbid_most(logits):
+    """As a grammar does: a few tokens, none of them early, are all that is allowed."""
+    logits[:, : logits.shape[1] * 2 // 3] = -torch.inf
+    return logits.masked_fill(torch.arange(logits.shape[1]) % 401 != 0, -torch.inf)
+
+
+MIXED = Step(singles=((37, 1), None, (0, 1), (14, 3)), chunks=((0, 19), (45, 22), (16, 1)))
+FAR = Step(singles=((150, 1), (3, 1), (63, 2), None), chunks=((0, 45), (117, 40)))
+STEPS = {
+    "single_rows": Step(singles=((0, 1), (15, 1), (16, 1), (17, 1), None, (100, 1), None)),
+    "only_padding": Step(singles=(None, None)),
+    "long_single_rows": Step(singles=((1100, 1), (5, 1)), heads=2, kv_heads=1),
+    "many_single_rows": Step(singles=tuple((row * 3, 1) for row in range(18)), heads=2, kv_heads=1),
+    "first_chunk": Step(chunks=((0, 150),)),
+    "later_chunk": Step(chunks=((277, 83),), heads=2, kv_heads=1, head_dim=64),
+    "mixed": MIXED,
+    "no_grouping": replace(MIXED, heads=3, kv_heads=3, head_dim=32),
+    "groups_of_three": replace(MIXED, heads=9, kv_heads=3, head_dim=64),
+    "groups_of_twenty": replace(MIXED, heads=20, kv_heads=1),
+    "head_size_80": replace(MIXED, head_dim=80),
+    "head_size_128": replace(MIXED, heads=4, kv_heads=1, head_dim=128),
+    "head_size_256": replace(MIXED, heads=2, kv_heads=1, head_dim=256),
+    "head_size_512": replace(MIXED, heads=2, kv_heads=1, head_dim=512),
+    "page_of_32": replace(FAR, page_size=32),
+    "page_of_128": replace(FAR, page_size=128),
+    "scores_that_overflow_exp": Step(singles=((70, 1),), chunks=((30, 20),), sharpness=40.0, head_dim=32),
+    "window_of_one": replace(MIXED, window=1),
+    "window_below_a_page": replace(FAR, window=5),
+    "window_of_a_page": replace(FAR, window=16),
+    "window_of_several_pages": replace(FAR, window=41),
+    "long_window": Step(singles=((700, 1),), chunks=((650, 70),), heads=2, kv_heads=1, window=300),
+    "local_chunk_below_a_page": replace(FAR, chunk=6),
+    "local_chunk_of_several_pages": replace(FAR, chunk=40),
+    "sinks": replace(MIXED, sinks=True),
+    "sinks_in_a_window": replace(FAR, sinks=True, window=24),
+    "sinks_on_long_single_rows": Step(singles=((600, 1), None), heads=2, kv_heads=1, sinks=True),
+}
+
+GREEDY, PLAIN = (0.0, 0, 1.0), (1.0, 0, 1.0)
+EVERY_WAY = [GREEDY, PLAIN, (0.7, 0, 0.9), (1.3, 40, 1.0), (0.8, 50, 0.6), (0.0, 5, 0.5), (2.0, 0, 0.3)]
+LIMITS = [(1.0, 1, 1.0), (1.0, 0, 1e-6), (1e-6, 0, 1.0), (1e-6, 3, 0.9), (1.0, 300, 1.0), (1.0, 10**9, 0.999)]
+# So hot that every kept token is about as likely as any other: one too many or too few soon shows.
+HOT = [(50.0, 2, 1.0), (50.0, 3, 1.0), (50.0, 0, 0.3), (50.0, 5, 0.5)] * 5
+
+
+def seeded(check, *arguments, **options):
+    def case(kernels):
+        torch.manual_seed(0)
+        check(kernels, *arguments, **options)
+
+    return case
+
+
+CASES = {
+    "embed": seeded(check_embed),
+    "take_rows": seeded(check_take_rows),
+    "linear_one_row": seeded(check_linear, 1, 576, 200),
+    "linear_odd_sizes_with_bias": seeded(check_linear, 7, 37, 53, bias=True),
+    "linear_many_rows": seeded(check_linear, 131, 320, 96, bias=True),
+    "rms_norm": seeded(check_rms_norm, (5, 576)),
+    "rms_norm_odd_size_with_residual": seeded(check_rms_norm, (3, 37), residual=True),
+    "rms_norm_wide_with_residual": seeded(check_rms_norm, (2, 7168), residual=True),
+    "rms_norm_of_each_head": seeded(check_rms_norm, (7, 3, 64)),
+    "rms_norm_of_large_values": seeded(check_rms_norm, (2, 64), magnitude=3000.0),
+    "rms_norm_of_zeros": seeded(check_rms_norm, (2, 64), magnitude=0.0),
+    "gated_silu": seeded(check_gated, "silu", 3, 1536),
+    "gated_silu_odd_size": seeded(check_gated, "silu", 5, 37),
+    "gated_gelu_tanh": seeded(check_gated, "gelu_tanh", 3, 2112),
+    **{f"attention_{name}": seeded(check_attention, step) for name, step in STEPS.items()},
+    "sample_every_way": seeded(check_sample, EVERY_WAY, 1003),
+    "sample_large_vocabulary": seeded(check_sample, [GREEDY, PLAIN, (0.9, 60, 0.8)], 20011),
+    "sample_at_the_limits": seeded(check_sample, LIMITS, 300),
+    "sample_keeps_exactly_the_right_tokens": seeded(check_sample, HOT, 11),
+    "sample_keeps_ties": seeded(check_sample, [GREEDY, *HOT], 11, torch.round),
+    "sample_equal_logits": seeded(check_sample, EVERY_WAY, 5000, torch.zeros_like),
+    "sample_negative_logits": seeded(check_sample, EVERY_WAY, 100, lambda logits: logits - 30),
+    "sample_forbidden_tokens": seeded(check_sample, EVERY_WAY, 9001, forbid_most),
+}
