@@ -1,0 +1,276 @@
+"""Paged attention with an online softmax, reading pages in place.
+
+A program holds the queries of the heads that share one KV head, so each key is read once for the whole group. It reads
+neither a table entry nor a token that none of its queries can see: those may be stale, or hold any bits. Scores are
+kept in units of log 2.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvferry_kernels.interface import Attend, Batch, PagedKV
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen nothing yet never computes inf - inf
+_MAX_SPLITS = 64
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int  # a key's address comes from a load itself, so Triton spends two stages on each tile in flight
+
+
+# By padded head size, for 16-bit KV: the largest tiles that compile for sm_90 without spilling registers.
+_CHUNK_TILES = {64: Tiles(128, 64, 8, 5), 128: Tiles(128, 64, 8, 5), 256: Tiles(128, 32, 8, 3), 512: Tiles(32, 32, 8, 3)}
+_SINGLE_TILES = {64: Tiles(16, 64, 4, 5), 128: Tiles(16, 64, 4, 5), 256: Tiles(16, 32, 4, 5), 512: Tiles(16, 32, 8, 3)}
+_FLOAT32_TILES = Tiles(16, 16, 8, 1)  # exact float32 products do not run on tensor cores
+
+
+@triton.jit
+def _first_seen(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+    first = position * 0
+    if WINDOW:
+        first = tl.maximum(first, position - WINDOW + 1)
+    if CHUNK:
+        first = tl.maximum(first, position - position % CHUNK)
+    return first
+
+
+@triton.jit
+def _absorb(
+    weighted, peak, total, query, keys, values, pages, block_stride, scale, start, low, high, first, last,
+    EDGE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Add the tile of keys from position `start` to a running softmax.
+
+    At an EDGE only positions in [low, high) are read, and each query takes those in its own [first, last].
+    """
+    position = start + tl.arange(0, KEYS)
+    column = tl.arange(0, query.shape[1])[None, :]
+    readable = (position >= low) & (position < high) if EDGE else tl.full([KEYS], True, tl.int1)
+    block = tl.load(pages + position // PAGE, readable, 0).to(tl.int64)
+    offset = (block * block_stride + position % PAGE * DIM)[:, None] + column
+    mask = readable[:, None] & (column < DIM)
+
+    scores = tl.dot(query, tl.trans(tl.load(keys + offset, mask, 0.0)), input_precision="ieee") * scale
+    if EDGE:
+        scores = tl.where((position[None, :] >= first) & (position[None, :] <= last), scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    value = tl.load(values + offset, mask, 0.0)
+    weighted = tl.dot(shares.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+    return weighted, new_peak, total * decay + tl.sum(shares, 1)
+
+
+@triton.jit
+def _nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr):
+    """A running softmax: the weighted sum of values, the peak score, and the total of the weights."""
+    peak = tl.full([QUERIES], _NO_SCORE, tl.float32)
+    return tl.zeros([QUERIES, WIDTH], tl.float32), peak, tl.zeros([QUERIES], tl.float32)
+
+
+@triton.jit
+def _with_sink(total, peak, sinks, head):
+    if sinks is not None:
+        total += tl.exp2(tl.minimum(tl.load(sinks + head) * _LOG2_E - peak, 126.0))
+    return total
+
+
+@triton.jit
+def _find_tile(chunk_starts, chunks, tile, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    """The chunk that a program serves, and which of its tiles.
+
+    Chunk c's tiles are numbered from `queries before it // QUERIES + c`. That leaves each chunk enough, wastes at most
+    one, and needs no table from the host.
+    """
+    origin = tl.load(chunk_starts)
+    chunk, beyond, first_tile = tile * 0, chunks, tile * 0
+    while beyond - chunk > 1:
+        middle = (chunk + beyond) // 2
+        middle_tile = (tl.load(chunk_starts + middle) - origin) * GROUP // QUERIES + middle
+        if middle_tile <= tile:
+            chunk, first_tile = middle, middle_tile
+        else:
+            beyond = middle
+    return chunk, tile - first_tile
+
+
+@triton.jit(
+    do_not_specialize=["chunks", "table_stride"],
+    do_not_specialize_on_alignment=["positions", "seats", "table", "chunk_starts"],
+)
+def chunks_kernel(
+    out, chunk_starts, chunks,
+    q, keys, values, table, positions, seats, sinks, q_stride, block_stride, table_stride, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """A chunk's queries for one KV head are numbered by row, then head, and cut into tiles."""
+    # Backwards, because a chunk's last tiles have the most to read and should start first.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = program % KV_HEADS
+    chunk, tile = _find_tile(chunk_starts, chunks, program // KV_HEADS, GROUP, QUERIES)
+    first_row = tl.load(chunk_starts + chunk)
+    count = (tl.load(chunk_starts + chunk + 1) - first_row) * GROUP
+    if tile * QUERIES >= count:
+        return
+
+    # Queries past the chunk's end repeat its last one, and are not stored.
+    numbers = tile * QUERIES + tl.arange(0, QUERIES)
+    number = tl.minimum(numbers, count - 1)
+    row, head = (first_row + number // GROUP).to(tl.int64), kv_head * GROUP + number % GROUP
+    column = tl.arange(0, WIDTH)[None, :]
+    query = tl.load(q + (row * q_stride + head * DIM)[:, None] + column, column < DIM, 0.0)
+    pages = table + tl.load(seats + first_row) * table_stride
+    keys += kv_head * (PAGE * DIM)
+    values += kv_head * (PAGE * DIM)
+
+    origin = tl.load(positions + first_row)
+    earliest = origin + tile * QUERIES // GROUP
+    high = origin + (tl.minimum(tile * QUERIES + QUERIES, count) - 1) // GROUP + 1
+    low = _first_seen(earliest, WINDOW, CHUNK)
+    last = (origin + number // GROUP)[:, None]
+    first = _first_seen(last, WINDOW, CHUNK)
+
+    # The inner tiles of keys are seen whole by every query, and need no masks. The edges lie on both sides of them.
+    inner_start = tl.cdiv(_first_seen(high - 1, WINDOW, CHUNK), KEYS)
+    inner_tiles = tl.maximum((earliest + 1) // KEYS - inner_start, 0)
+    weighted, peak, total = _nothing_seen(QUERIES, WIDTH)
+    for inner in range(inner_start, inner_start + inner_tiles):
+        weighted, peak, total = _absorb(
+            weighted, peak, total, query, keys, values, pages, block_stride, scale,
+            inner * KEYS, low, high, first, last, False, DIM, PAGE, KEYS,
+        )  # fmt: skip
+    for edge in range(low // KEYS, tl.cdiv(high, KEYS) - inner_tiles):
+        weighted, peak, total = _absorb(
+            weighted, peak, total, query, keys, values, pages, block_stride, scale,
+            tl.where(edge < inner_start, edge, edge + inner_tiles) * KEYS, low, high, first, last, True, DIM, PAGE, KEYS,
+        )  # fmt: skip
+
+    result = weighted * (1 / _with_sink(total, peak, sinks, head))[:, None]
+    to = out + ((row * (KV_HEADS * GROUP) + head) * DIM)[:, None] + column
+    tl.store(to, result, (numbers < count)[:, None] & (column < DIM))
+
+
+@triton.jit
+def _split_row(positions, seats, row, splits, least, WINDOW: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr):
+    """What a row sees, [low, high), as `used` splits of `span` positions from `origin`. Padding uses none.
+
+    This is worked out on the device so that one recorded launch suits every length.
+    """
+    high = tl.load(positions + row) + 1
+    low = _first_seen(high - 1, WINDOW, CHUNK)
+    origin = low // KEYS * KEYS
+    span = tl.cdiv(tl.maximum(tl.cdiv(high - origin, splits), least), KEYS) * KEYS
+    return low, high, origin, span, tl.where(tl.load(seats + row) >= 0, tl.cdiv(high - origin, span), 0)
+
+
+@triton.jit(
+    do_not_specialize=["splits", "least", "table_stride"],
+    do_not_specialize_on_alignment=["positions", "seats", "table"],
+)
+def single_rows_kernel(
+    partials, log_totals, splits, least,
+    q, keys, values, table, positions, seats, q_stride, block_stride, table_stride, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Attend to one split of one row's context, leaving its result and its weight for `merge_splits_kernel`."""
+    row, split = tl.program_id(0) // KV_HEADS, tl.program_id(2)
+    kv_head = tl.program_id(0) % KV_HEADS
+    low, high, origin, span, used = _split_row(positions, seats, row, splits, least, WINDOW, CHUNK, KEYS)
+    if split >= used:
+        return
+
+    member = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
+    head, column = kv_head * GROUP + member, tl.arange(0, WIDTH)[None, :]
+    mask = (member < GROUP)[:, None] & (column < DIM)
+    query = tl.load(q + row * q_stride + head[:, None] * DIM + column, mask, 0.0)
+    pages = table + tl.load(seats + row) * table_stride
+    keys += kv_head * (PAGE * DIM)
+    values += kv_head * (PAGE * DIM)
+
+    weighted, peak, total = _nothing_seen(QUERIES, WIDTH)
+    for tile in range((origin + split * span) // KEYS, tl.cdiv(tl.minimum(origin + (split + 1) * span, high), KEYS)):
+        weighted, peak, total = _absorb(
+            weighted, peak, total, query, keys, values, pages, block_stride, scale,
+            tile * KEYS, low, high, low, high - 1, True, DIM, PAGE, KEYS,
+        )  # fmt: skip
+
+    slot = (row * (KV_HEADS * GROUP) + head) * splits + split
+    tl.store(partials + slot[:, None] * DIM + column, weighted * (1 / total)[:, None], mask)
+    tl.store(log_totals + slot, peak + tl.log2(total), member < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits", "least"], do_not_specialize_on_alignment=["positions", "seats"])
+def merge_splits_kernel(
+    out, partials, log_totals, splits, least, positions, seats, sinks,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    vector = tl.program_id(0)  # numbered by row, then head
+    _, _, _, _, used = _split_row(positions, seats, vector // HEADS, splits, least, WINDOW, CHUNK, KEYS)
+    split, column = tl.arange(0, MAX_SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    slot = vector * splits + split
+    log_total = tl.load(log_totals + slot, split < used, _NO_SCORE)
+    partial = tl.load(partials + slot[:, None] * DIM + column, (split < used)[:, None] & (column < DIM)[None, :], 0.0)
+    peak = tl.max(log_total, 0)
+    weight = tl.exp2(log_total - peak)  # all ones for padding, whose partials are all zeros
+    total = _with_sink(tl.sum(weight, 0), peak, sinks, vector % HEADS)
+    tl.store(out + vector * DIM + column, tl.sum(partial * weight[:, None], 0) / total, column < DIM)
+
+
+def _launch_options(q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, tiles: dict[int, Tiles]) -> dict[str, Any]:
+    """The arguments that the kernels for chunks and for single rows have in common."""
+    _, kv_heads, page_size, head_dim = cache.keys.shape
+    width = max(16, triton.next_power_of_2(head_dim))
+    if width > max(tiles):
+        raise ValueError(f"attention heads of size {head_dim} are not supported; the largest is {max(tiles)}")
+    chosen = _FLOAT32_TILES if q.dtype == torch.float32 else tiles[max(width, min(tiles))]
+    return dict(
+        q=q, keys=cache.keys, values=cache.values, table=cache.table, positions=batch.positions, seats=batch.seats,
+        q_stride=q.stride(0), block_stride=cache.keys.stride(0), table_stride=cache.table.stride(0),
+        scale=attend.scale * _LOG2_E.value,
+        KV_HEADS=kv_heads, GROUP=q.shape[1] // kv_heads, DIM=head_dim, PAGE=page_size,
+        WINDOW=attend.window, CHUNK=attend.chunk, QUERIES=chosen.queries, KEYS=chosen.keys, WIDTH=width,
+        num_warps=chosen.warps, num_stages=chosen.stages,
+    )  # fmt: skip
+
+
+def attend_chunks(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> None:
+    options = _launch_options(q, cache, batch, attend, _CHUNK_TILES)
+    chunks = len(batch.chunk_starts) - 1
+    tiles = (len(q) - batch.single_rows) * options["GROUP"] // options["QUERIES"] + chunks
+    chunks_kernel[(tiles * options["KV_HEADS"],)](out, batch.chunk_starts, chunks, sinks=attend.sinks, **options)
+
+
+def attend_single_rows(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, processors: int) -> None:
+    options = _launch_options(q, cache, batch, attend, _SINGLE_TILES)
+    rows, (_, heads, head_dim) = batch.single_rows, q.shape
+    programs = rows * options["KV_HEADS"]
+
+    # A small batch is split finely to occupy the card. A large one still splits, so that one long context among many
+    # short ones does not hold up the step.
+    least = 128 if programs < processors else 512
+    reach = min(limit for limit in (cache.table.shape[1] * options["PAGE"], attend.window, attend.chunk) if limit)
+    splits = min(max(4, 16 * processors // programs), triton.cdiv(reach, least), _MAX_SPLITS)
+
+    partials = q.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
+    log_totals = q.new_empty((rows, heads, splits), dtype=torch.float32)
+    grid = (programs, triton.cdiv(options["GROUP"], options["QUERIES"]), splits)
+    single_rows_kernel[grid](partials, log_totals, splits, least, **options)
+    width = min(options["WIDTH"], 128)
+    merge_splits_kernel[(rows * heads, triton.cdiv(head_dim, width))](
+        out, partials, log_totals, splits, least, batch.positions, batch.seats, attend.sinks,
+        HEADS=heads, DIM=head_dim, WINDOW=attend.window, CHUNK=attend.chunk, KEYS=options["KEYS"],
+        MAX_SPLITS=_MAX_SPLITS, WIDTH=width,
+    )  # fmt: skip
