@@ -1,0 +1,104 @@
+"""`Kernels` for the CPU. Each operation is written on a tape: the pass's, or else one of its own that runs at once."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from kvferry_kernels.cpu import attention, linear, pages, rowwise, sampling
+from kvferry_kernels.cpu.compiler import STORED_TYPES
+from kvferry_kernels.cpu.cores import CoreTable, usable_cores
+from kvferry_kernels.cpu.linear import PackedWeight
+from kvferry_kernels.cpu.memory import Arena, Scratch
+from kvferry_kernels.cpu.tape import Tape
+from kvferry_kernels.cpu.team import Team
+from kvferry_kernels.interface import Activation, Attend, Batch, Kernels, PagedKV, SamplingRows
+
+Result = TypeVar("Result")
+
+
+class CpuKernels(Kernels[PackedWeight]):
+    """Activations and arithmetic are float32, whatever the dtype of weights and KV. For use by one thread at a time."""
+
+    layout = pages.LAYOUT
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, core_table: str | os.PathLike[str] | None = None
+    ) -> None:
+        if dtype not in STORED_TYPES:
+            raise ValueError(f"weights on a CPU are bfloat16, float16 or float32, not {dtype}")
+        super().__init__(device, dtype)
+        self.cores = usable_cores()
+        self._table = CoreTable(core_table)
+        self._team = Team(self.cores, self._table)
+        self._weights = Arena()
+        self._scratch = Scratch()
+        self._recording: Tape | None = None
+        for module in (attention, linear, pages, rowwise, sampling):
+            for routine in module.ROUTINES:
+                routine.address(dtype)  # Now, so that no request waits for the compiler.
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
+        return linear.pack(self._weights, self.dtype, weight, bias)
+
+    def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
+        return pages.page_views(keys, values, kv_heads, head_dim)
+
+    def embed(self, tokens: Tensor, weight: PackedWeight) -> Tensor:
+        return self._do(linear.embed, tokens, weight)
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return self._do(linear.linear, x, weight)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        return self._do(rowwise.rms_norm, x, weight, eps, residual)
+
+    def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
+        self._do(pages.rope_and_store, q, k, v, cos_sin, cache, batch)
+
+    def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
+        return self._do(attention.attention, q, cache, batch, attend)
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._do(rowwise.gated, x, activation)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return self._do(rowwise.take_rows, x, rows)
+
+    def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
+        return self._do(sampling.sample, logits, rows)
+
+    def run(self, forward: Callable[[], Tensor]) -> Tensor:
+        return self.capture(forward)()
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        self._scratch.begin_pass()
+        self._recording = tape = Tape(self.dtype, self.cores, self._scratch)
+        try:
+            result = forward()
+        finally:
+            self._recording = None
+
+        def replay() -> Tensor:
+            self._team.run(tape)
+            return result
+
+        return replay
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        with self._table.claim():
+            yield
+
+    def _do(self, operation: Callable[..., Result], *arguments: Any) -> Result:
+        if self._recording is not None:
+            return operation(self._recording, *arguments)
+        tape = Tape(self.dtype, self.cores)
+        result = operation(tape, *arguments)
+        self._team.run(tape)
+        return result

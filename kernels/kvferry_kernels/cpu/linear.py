@@ -1,0 +1,112 @@
+"""Packed matrices and what reads them. A panel holds 16 outputs for each input in turn, so it is read as one stream."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, Stored, native
+from kvferry_kernels.cpu.intrinsics import address, at, longs_at, widen
+from kvferry_kernels.cpu.memory import Arena
+from kvferry_kernels.cpu.product import LANES, TILE_ROWS, TILE_VECTORS, Rows, Runs, multiply, set_run
+from kvferry_kernels.cpu.tape import Tape, rows_of, split_work
+
+_BLOCK_BYTES = 256 << 10  # of input rows, which should stay in a core's second-level cache while panels pass by
+_FEWEST_BLOCK_ROWS = 4 * TILE_ROWS
+_TASK_PRODUCTS = 6 << 20  # about 0.15 ms
+_MEMORY_BOUND_ROWS = 8  # With fewer rows than this, a panel takes as long as with this many.
+_STREAM_AHEAD = 2048
+
+
+class PackedWeight(NamedTuple):
+    panels: Stored  # [panels, inputs, LANES], the last padded with zeros
+    bias: Floats  # [panels * LANES]
+    inputs: int
+    outputs: int
+
+
+def pack(arena: Arena, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> PackedWeight:
+    outputs, inputs = weight.shape
+    whole, rest = divmod(outputs, LANES)
+    panels = arena.zeros((whole + bool(rest), inputs, LANES), dtype)
+    weight = weight.detach()
+    panels[:whole] = weight[: whole * LANES].unflatten(0, (whole, LANES)).transpose(1, 2)
+    panels[whole:, :, :rest] = weight[whole * LANES :].T
+    padded_bias = arena.zeros((len(panels) * LANES,), torch.float32)
+    if bias is not None:
+        padded_bias[:outputs] = bias.detach().to(dtype)
+    return PackedWeight(panels, padded_bias, inputs, outputs)
+
+
+@native
+def multiply_panels(
+    workspace: Floats, out: Rows, x: Rows, rows: int, weight: PackedWeight, first: int, end: int
+) -> None:
+    """Compute the outputs of panels `first` to `end` for all of `rows`."""
+    runs = longs_at(address(workspace, 0))
+    panel_size = weight.inputs * LANES
+    right = Runs(weight.panels, runs, 1, LANES, panel_size)
+    panel = first
+    while panel < end:
+        count = min(TILE_VECTORS, end - panel)
+        set_run(runs, 0, panel * panel_size, weight.inputs, address(weight.panels, (panel + count) * panel_size))
+        column = panel * LANES
+        multiply(Rows(at(out.data, column), out.stride), x, right, Rows(at(weight.bias, column), 0), rows, count)
+        panel += count
+
+
+@Routine
+def _linear(
+    task: int, workspace: Floats, out: Rows, x: Rows, weight: PackedWeight, rows: int, block_rows: int, parts: int
+) -> None:
+    block, part = divmod(task, parts)
+    row = block * block_rows
+    panels = (weight.outputs + LANES - 1) // LANES
+    groups = (panels + TILE_VECTORS - 1) // TILE_VECTORS
+    multiply_panels(
+        workspace,
+        Rows(at(out.data, row * out.stride), out.stride),
+        Rows(at(x.data, row * x.stride), x.stride),
+        min(block_rows, rows - row),
+        weight,
+        groups * part // parts * TILE_VECTORS,
+        min(panels, groups * (part + 1) // parts * TILE_VECTORS),
+    )
+
+
+def linear(tape: Tape, x: Tensor, weight: PackedWeight) -> Tensor:
+    rows, inputs = x.shape
+    if inputs != weight.inputs:
+        raise ValueError(f"the matrix takes rows of {weight.inputs} inputs, not {inputs}")
+    padded = weight.outputs + -weight.outputs % LANES
+    out = tape.empty(rows, padded)
+    if rows:
+        blocks = -(-rows // max(_FEWEST_BLOCK_ROWS, _BLOCK_BYTES // (4 * inputs)))
+        block_rows = -(-rows // (blocks * TILE_ROWS)) * TILE_ROWS
+        parts = -(-max(min(rows, block_rows), _MEMORY_BOUND_ROWS) * inputs * padded // _TASK_PRODUCTS)
+        parts = min(parts + -parts % tape.cores, -(-padded // (LANES * TILE_VECTORS)))
+        tape.add(_linear, -(-rows // block_rows) * parts, rows_of(out), rows_of(x), weight, rows, block_rows, parts)
+    return out if padded == weight.outputs else out[:, : weight.outputs]
+
+
+@Routine
+def _embed(task: int, workspace: Floats, out: Rows, tokens: Ints, weight: PackedWeight, rows: int, each: int) -> None:
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        # Nothing can be raised from here, so a token that does not exist must at least read no foreign memory.
+        panel, lane = divmod(min(max(tokens[row], 0), weight.outputs - 1), LANES)
+        source = at(weight.panels, panel * weight.inputs * LANES + lane)
+        for index in range(weight.inputs):
+            out.data[row * out.stride + index] = widen(source, index * LANES)
+
+
+def embed(tape: Tape, tokens: Tensor, weight: PackedWeight) -> Tensor:
+    rows = tokens.shape[0]
+    out = tape.empty(rows, weight.inputs)
+    tasks, each = split_work(rows, weight.inputs, 4096)
+    tape.add(_embed, tasks, rows_of(out), tokens, weight, rows, each)
+    return out
+
+
+ROUTINES = (_linear, _embed)

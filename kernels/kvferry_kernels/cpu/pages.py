@@ -1,0 +1,108 @@
+"""The layout of a page, and writing to it.
+
+A head's keys are `[head_dim, page_size]` and its values `[page_size, head_dim]`, so that each is the right-hand side of
+a matrix product as it lies.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, Stored, native
+from kvferry_kernels.cpu.intrinsics import at, narrow
+from kvferry_kernels.cpu.product import LANES, Rows
+from kvferry_kernels.cpu.tape import Tape, rows_of, split_work
+from kvferry_kernels.interface import Batch, PagedKV
+
+LAYOUT = "keys-transposed"
+_TASK_ELEMENTS = 8192
+
+
+class Pages(NamedTuple):
+    """A `PagedKV` as routines take it."""
+
+    keys: Stored
+    key_stride: int
+    values: Stored
+    value_stride: int
+    table: Ints
+    table_stride: int
+    kv_heads: int
+    page_size: int
+    head_dim: int
+
+
+def page_views(keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
+    keys, values = keys.unflatten(1, (kv_heads, head_dim, -1)), values.unflatten(1, (kv_heads, -1, head_dim))
+    if values.shape[2] % LANES:
+        raise ValueError(f"on a CPU the page size must be a multiple of {LANES}, not {values.shape[2]}")
+    return keys.transpose(2, 3), values
+
+
+def pages_of(cache: PagedKV) -> Pages:
+    _, kv_heads, page_size, head_dim = cache.keys.shape
+    key_strides, value_strides = cache.keys.stride(), cache.values.stride()
+    if key_strides[2:] != (1, page_size) or value_strides[2:] != (head_dim, 1):
+        raise ValueError("the keys and values of a cache must come from page_views")
+    keys, values, table = cache.keys, cache.values, cache.table
+    return Pages(keys, key_strides[0], values, value_strides[0], table, table.stride(0), kv_heads, page_size, head_dim)
+
+
+@native
+def _rotate(out: Floats, x: Floats, cos_sin: Floats, half: int) -> None:
+    for index in range(half):
+        out[index] = x[index] * cos_sin[index] - x[half + index] * cos_sin[half + index]
+    for index in range(half):
+        out[half + index] = x[half + index] * cos_sin[index] + x[index] * cos_sin[half + index]
+
+
+@Routine
+def _rope_and_store(
+    task: int,
+    rotated: Floats,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    cos_sin: Rows,
+    pages: Pages,
+    positions: Ints,
+    seats: Ints,
+    heads: int,
+    rows: int,
+    each: int,
+) -> None:
+    head_dim, page_size = pages.head_dim, pages.page_size
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        angles = at(cos_sin.data, positions[row] * cos_sin.stride)
+        for head in range(heads):
+            query = at(q.data, row * q.stride + head * head_dim)
+            _rotate(rotated, query, angles, head_dim // 2)
+            for index in range(head_dim):
+                query[index] = rotated[index]
+        if seats[row] < 0:
+            continue
+        page, token = divmod(positions[row], page_size)
+        block = pages.table[seats[row] * pages.table_stride + page]
+        for head in range(pages.kv_heads):
+            _rotate(rotated, at(k.data, row * k.stride + head * head_dim), angles, head_dim // 2)
+            key = at(pages.keys, block * pages.key_stride + head * head_dim * page_size + token)
+            for index in range(head_dim):
+                narrow(key, index * page_size, rotated[index])
+            value = at(pages.values, block * pages.value_stride + (head * page_size + token) * head_dim)
+            for index in range(head_dim):
+                narrow(value, index, v.data[row * v.stride + head * head_dim + index])
+
+
+def rope_and_store(tape: Tape, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
+    rows, heads, head_dim = q.shape
+    pages = pages_of(cache)
+    if not k.shape == v.shape == (rows, pages.kv_heads, head_dim) or not cos_sin.shape[1] == pages.head_dim == head_dim:
+        raise ValueError(f"q, k, v and cos_sin must fit a cache of {pages.kv_heads} heads of size {pages.head_dim}")
+    tasks, each = split_work(rows, heads * head_dim, _TASK_ELEMENTS)
+    inputs = rows_of(q), rows_of(k), rows_of(v), rows_of(cos_sin)
+    tape.add(_rope_and_store, tasks, *inputs, pages, batch.positions, batch.seats, heads, rows, each)
+
+
+ROUTINES = (_rope_and_store,)

@@ -1,0 +1,180 @@
+"""The one matrix product, `out = left @ right + addend`, behind linear layers and both halves of attention.
+
+`left` is float32. `right` is stored, and is widened in registers, a vector of 16 columns at a time. Its rows come in
+runs, so that they can lie in scattered pages. While a run is read, as many bytes are prefetched from an address that
+the caller names, spread evenly over the work, so that memory and arithmetic overlap.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from kvferry_kernels.cpu.compiler import BFLOAT16, CPU_FEATURES, FLOAT16, Floats, Longs, Stored, native
+from kvferry_kernels.cpu.intrinsics import F32, I32, I64, address, at, call, emit_prefetch, instruction
+
+LANES = 16
+CACHE_LINE = 64
+RUN_WORDS = 3
+
+# A tile's sums stay in registers. A vector takes one of AVX-512's 32, two of AVX2's 16, or four of Arm's 32.
+_AVX512 = "+avx512f" in CPU_FEATURES.split(",")
+TILE_ROWS = 6
+TILE_VECTORS = 4 if _AVX512 else 2
+_TILE_SUMS = 24 if _AVX512 else 6
+
+_VECTOR = ir.VectorType(F32, LANES)
+_FLOATS, _LONGS = types.CPointer(types.float32), types.CPointer(types.int64)
+
+
+class Rows(NamedTuple):
+    data: Floats
+    stride: int
+
+
+class Runs(NamedTuple):
+    """The right-hand matrix. Strides count elements."""
+
+    data: Stored
+    runs: Longs  # filled by `set_run`
+    run_count: int
+    row_stride: int
+    vector_stride: int
+
+
+@native
+def set_run(runs: Longs, index: int, offset: int, rows: int, ahead: int) -> None:
+    """Say that a run has `rows` rows from element `offset`, and that the memory at address `ahead` is needed next."""
+    runs[index * RUN_WORDS], runs[index * RUN_WORDS + 1], runs[index * RUN_WORDS + 2] = offset, rows, ahead
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def _load(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
+
+
+def _load_stored(builder: Any, element: Any, pointer: Any) -> Any:
+    """Widen one vector. Its lanes may be out of order, which `_in_order` undoes once, on the sums."""
+    if element == FLOAT16:
+        return builder.fpext(_load(builder, pointer, ir.VectorType(ir.HalfType(), LANES)), _VECTOR)
+    if element != BFLOAT16:
+        return _load(builder, pointer, _VECTOR)
+    if _AVX512:
+        words = ir.VectorType(I32, LANES)
+        bits = builder.zext(_load(builder, pointer, ir.VectorType(ir.IntType(16), LANES)), words)
+        return builder.bitcast(builder.shl(bits, words([16] * LANES)), _VECTOR)
+    # A shift gives the even columns and a mask the odd ones, with no lane crossing.
+    words = ir.VectorType(I32, LANES // 2)
+    pairs = _load(builder, pointer, words)
+    even, odd = builder.shl(pairs, words([16] * words.count)), builder.and_(pairs, words([-65536] * words.count))
+    return builder.bitcast(_shuffle(builder, even, odd, list(range(LANES))), _VECTOR)
+
+
+def _in_order(builder: Any, element: Any, vector: Any) -> Any:
+    if element != BFLOAT16 or _AVX512:
+        return vector
+    return _shuffle(builder, vector, vector, [lane // 2 + lane % 2 * LANES // 2 for lane in range(LANES)])
+
+
+@instruction(types.none, types.int64, types.int64, *[_FLOATS, types.int64] * 3, None, _LONGS, *[types.int64] * 5)
+def _tile(
+    builder: Any,
+    element: Any,
+    rows: Any,
+    vectors: Any,
+    out: Any,
+    out_stride: Any,
+    left: Any,
+    left_stride: Any,
+    addend: Any,
+    addend_stride: Any,
+    right: Any,
+    runs: Any,
+    run_count: Any,
+    row_stride: Any,
+    vector_stride: Any,
+    fetched: Any,
+    fetching: Any,
+) -> None:
+    """One register tile. For each row of a run, earlier tiles prefetched `fetched` bytes, and this does `fetching`."""
+
+    def place(pointer: Any, stride: Any, row: int, column: Any) -> Any:
+        return builder.gep(builder.gep(pointer, [builder.mul(stride, I64(row))]), [column])
+
+    def add_products(sums: list[list[Any]], column: Any, right_row: Any) -> None:
+        loaded = [
+            _load_stored(builder, element, place(right_row, vector_stride, vector, I64(0)))
+            for vector in range(len(sums[0]))
+        ]
+        for row, row_sums in enumerate(sums):
+            factor = builder.insert_element(_VECTOR(None), builder.load(place(left, left_stride, row, column)), I32(0))
+            factor = _shuffle(builder, factor, factor, [0] * LANES)
+            for total, vector in zip(row_sums, loaded, strict=True):
+                builder.store(call(builder, "llvm.fmuladd.v16f32", _VECTOR, factor, vector, builder.load(total)), total)
+
+    def emit(height: int, width: int) -> None:
+        sums = [[cgutils.alloca_once_value(builder, _VECTOR(None)) for _ in range(width)] for _ in range(height)]
+        first_column = cgutils.alloca_once_value(builder, I64(0))
+        with cgutils.for_range(builder, run_count) as run:
+            words = builder.gep(runs, [builder.mul(run.index, I64(RUN_WORDS))])
+            offset, count, ahead = (builder.load(builder.gep(words, [I64(word)])) for word in range(RUN_WORDS))
+            ahead = builder.add(ahead, builder.mul(fetched, count))
+            with cgutils.for_range(builder, count) as step:
+                for line in range(0, width * LANES * element.bitwidth // 8, CACHE_LINE):
+                    emit_prefetch(
+                        builder, builder.add(builder.add(ahead, builder.mul(step.index, fetching)), I64(line))
+                    )
+                right_row = builder.gep(right, [builder.add(offset, builder.mul(step.index, row_stride))])
+                add_products(sums, builder.add(builder.load(first_column), step.index), right_row)
+            builder.store(builder.add(builder.load(first_column), count), first_column)
+        for row, row_sums in enumerate(sums):
+            for vector, total in enumerate(row_sums):
+                column = I64(vector * LANES)
+                added = _load(builder, place(addend, addend_stride, row, column), _VECTOR)
+                result = builder.fadd(_in_order(builder, element, builder.load(total)), added)
+                builder.store(result, builder.bitcast(place(out, out_stride, row, column), _VECTOR.as_pointer()), 4)
+
+    for height in range(1, TILE_ROWS + 1):
+        for width in (1, TILE_VECTORS) if height * TILE_VECTORS <= _TILE_SUMS else (1,):
+            chosen = builder.icmp_signed("==", rows, I64(height)), builder.icmp_signed("==", vectors, I64(width))
+            with builder.if_then(builder.and_(*chosen)):
+                emit(height, width)
+
+
+@native
+def multiply(out: Rows, left: Rows, right: Runs, addend: Rows, rows: int, vectors: int) -> None:
+    """Fill `rows` rows of `vectors` whole vectors. `addend` may be `out`, or one row with a stride of 0."""
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    height, taller = divmod(rows, tiles)  # Even heights: a low tile has too few sums to keep the multipliers busy.
+    wide = min(rows, TILE_ROWS) * TILE_VECTORS <= _TILE_SUMS
+    vector_bytes = address(right.data, LANES) - address(right.data, 0)
+    vector = 0
+    while vector < vectors:
+        width = TILE_VECTORS if wide and vector + TILE_VECTORS <= vectors else 1
+        fetching = (width * vector_bytes + tiles - 1) // tiles
+        for tile in range(tiles):
+            row = tile * height + min(tile, taller)
+            _tile(
+                height + (tile < taller),
+                width,
+                at(out.data, row * out.stride + vector * LANES),
+                out.stride,
+                at(left.data, row * left.stride),
+                left.stride,
+                at(addend.data, row * addend.stride + vector * LANES),
+                addend.stride,
+                at(right.data, vector * right.vector_stride),
+                right.runs,
+                right.run_count,
+                right.row_stride,
+                right.vector_stride,
+                vector * vector_bytes + tile * fetching,
+                fetching,
+            )
+        vector += width

@@ -1,0 +1,144 @@
+"""Sampling in a few passes over the vocabulary, without sorting it.
+
+Top-k finds its cut by bisection. Top-p needs none: the winner is drawn first and then checked, and if it is not kept,
+then neither is anything less likely, so the draw is repeated among the likelier tokens with the same noise.
+"""
+
+from __future__ import annotations
+
+import math
+
+from numpy import float32, int32, int64, uint32
+from torch import Tensor
+
+from kvferry_kernels.cpu.compiler import Floats, Ints, Longs, Routine, native
+from kvferry_kernels.cpu.intrinsics import at, exp, float_from_bits, larger
+from kvferry_kernels.cpu.product import Rows
+from kvferry_kernels.cpu.tape import Tape, rows_of
+from kvferry_kernels.cpu.team import WORKSPACE_FLOATS
+from kvferry_kernels.interface import SamplingRows
+
+_LARGEST_VOCABULARY = WORKSPACE_FLOATS // 3
+_STRETCH = 1024
+_INFINITY_BITS = 0x7F800000
+
+
+@native
+def _first_largest(logits: Floats, size: int) -> int:
+    best, best_start = logits[0], 0
+    for start in range(0, size, _STRETCH):
+        stretch, peak = at(logits, start), best
+        for token in range(min(_STRETCH, size - start)):
+            peak = larger(peak, stretch[token])
+        if peak > best:
+            best, best_start = peak, start
+    for token in range(best_start, size):
+        if logits[token] == best:
+            return token
+    return 0
+
+
+@native
+def _mix(word: uint32) -> uint32:
+    word = uint32(uint32(word ^ (word >> uint32(16))) * uint32(0x85EBCA6B))
+    word = uint32(uint32(word ^ (word >> uint32(13))) * uint32(0xC2B2AE35))
+    return uint32(word ^ (word >> uint32(16)))
+
+
+@native
+def _top_k_cut(scores: Floats, size: int, top_k: int) -> float32:
+    """A score that the `top_k` best tokens and their ties reach, and no other. No score is positive."""
+    low, high = 0, _INFINITY_BITS  # Floats of one sign are ordered as their bits are.
+    while low < high:
+        middle = (low + high) // 2
+        cut, reached = -float_from_bits(middle), int32(0)
+        for token in range(size):
+            reached = int32(reached + int32(scores[token] >= cut))
+        if reached == top_k:
+            return cut
+        if reached > top_k:
+            high = middle
+        else:
+            low = middle + 1
+    return -float_from_bits(low)
+
+
+@native
+def _weight_above(scores: Floats, weights: Floats, size: int, floor: float32) -> float:
+    total = 0.0
+    for start in range(0, size, _STRETCH):
+        part = float32(0)
+        for token in range(start, min(size, start + _STRETCH)):
+            part += weights[token] * float32(scores[token] > floor)
+        total += part
+    return total
+
+
+@native
+def _draw(scores: Floats, weights: Floats, uniforms: Floats, size: int, floor: float32, likeliest: int) -> int:
+    """The token above `floor` with the largest score plus noise."""
+    winner, best = likeliest, -math.log(-math.log(uniforms[likeliest]))
+    bar = float32(0.999 * math.exp(best))
+    for token in range(size):
+        # The noise is at most -log(1 - uniform), which rules out nearly every token without taking a logarithm.
+        if weights[token] >= (float32(1) - uniforms[token]) * bar and scores[token] > floor:
+            noisy = scores[token] - math.log(-math.log(uniforms[token]))
+            if noisy > best or (noisy == best and token < winner):
+                winner, best, bar = token, noisy, float32(0.999 * math.exp(noisy))
+    return winner
+
+
+@Routine
+def _sample(
+    row: int,
+    workspace: Floats,
+    out: Ints,
+    logits: Rows,
+    size: int,
+    temperatures: Floats,
+    top_ks: Ints,
+    top_ps: Floats,
+    seeds: Longs,
+    positions: Ints,
+) -> None:
+    source, temperature = at(logits.data, row * logits.stride), temperatures[row]
+    out[row] = likeliest = _first_largest(source, size)
+    if temperature <= 0:
+        return
+    scores, weights, uniforms = workspace, at(workspace, size), at(workspace, 2 * size)
+    peak = source[likeliest]
+    for token in range(size):
+        scores[token] = (source[token] - peak) / temperature
+    cut = _top_k_cut(scores, size, top_ks[row]) if 0 < top_ks[row] < size else float32(-math.inf)
+    for token in range(size):
+        weights[token] = exp(scores[token]) * float32(scores[token] >= cut)
+    low = _mix(uint32(uint32(seeds[row]) ^ _mix(uint32(int64(positions[row]) + 0x9E3779B9))))
+    high = _mix(uint32(uint32(seeds[row] >> 32) ^ low))
+    for token in range(size):
+        bits = _mix(uint32(_mix(uint32(uint32(token) ^ low)) ^ high))
+        uniforms[token] = (float32(int32(bits >> uint32(9))) + float32(0.5)) * float32(2.0**-23)
+
+    floor = float32(-math.inf)
+    winner = _draw(scores, weights, uniforms, size, floor, likeliest)
+    if top_ps[row] < 1:
+        allowed = top_ps[row] * _weight_above(scores, weights, size, floor)
+        while (
+            winner != likeliest
+            and scores[winner] < 0
+            and _weight_above(scores, weights, size, scores[winner]) >= allowed
+        ):
+            winner = _draw(scores, weights, uniforms, size, scores[winner], likeliest)
+    out[row] = winner
+
+
+def sample(tape: Tape, logits: Tensor, rows: SamplingRows) -> Tensor:
+    count, size = logits.shape
+    if size > _LARGEST_VOCABULARY:
+        raise ValueError(f"a vocabulary may have {_LARGEST_VOCABULARY:,} tokens on a CPU, not {size:,}")
+    out = tape.empty(count, dtype=int32)
+    settings = rows.temperature, rows.top_k, rows.top_p, rows.seed, rows.position
+    tape.add(_sample, count, out, rows_of(logits), size, *settings)
+    return out
+
+
+ROUTINES = (_sample,)

@@ -1,0 +1,161 @@
+"""The CPU kernels against the reference, and the tapes that they are recorded on."""
+
+import functools
+import gc
+import random
+
+import pytest
+import torch
+
+from kvferry_kernels.cpu import CpuKernels
+from kvferry_kernels.interface import PagedKV
+from kvferry_kernels.reference import ReferenceKernels
+from tests.kernels import cases
+from tests.kernels.cases import CASES, CPU, Step, ints
+
+
+@functools.cache
+def kernels_for(dtype):
+    return CpuKernels(CPU, dtype)
+
+
+@pytest.fixture
+def kernels():
+    torch.manual_seed(0)
+    return kernels_for(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(name, dtype):
+    CASES[name](kernels_for(dtype))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_linear_takes_any_shape(seed):
+    choose = random.Random(seed)
+    torch.manual_seed(seed)
+    rows, inputs, outputs = (
+        seed + 1 if seed < 20 else choose.randint(20, 300),
+        choose.randint(1, 3000),
+        choose.randint(1, 400),
+    )
+    cases.check_linear(kernels_for(torch.bfloat16), rows, inputs, outputs, bias=choose.random() < 0.5)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_attention_takes_any_step_on_any_number_of_cores(kernels, monkeypatch, seed):
+    choose = random.Random(seed)
+    monkeypatch.setattr(kernels, "cores", choose.choice([1, 2, 7, 64]))  # how work is cut up, not how many threads run
+    kv_heads = choose.randint(1, 3)
+    step = Step(
+        singles=tuple((choose.randint(0, 900), choose.randint(1, 2)) for _ in range(choose.randint(1, 3))),
+        chunks=tuple((choose.randint(0, 600), choose.randint(1, 70)) for _ in range(choose.choice([0, 0, 1, 2]))),
+        heads=kv_heads * choose.choice([1, 2, 3, 7]),
+        kv_heads=kv_heads,
+        head_dim=choose.choice([8, 16, 40, 48, 64, 100]),
+        page_size=choose.choice([16, 32, 48, 128, 512]),
+        window=choose.choice([0, 0, 7, 300]),
+        chunk=choose.choice([0, 0, 0, 50]),
+        sinks=choose.random() < 0.3,
+    )
+    cases.check_attention(kernels, step)
+
+
+def test_sampling_matches_the_reference_on_many_random_settings(kernels):
+    choose = random.Random(0)
+    settings = [
+        (choose.choice([0.3, 1.0, 3.0]), choose.choice([0, 0, 2, 50, 900]), choose.choice([1.0, 0.95, 0.5, 0.05]))
+        for _ in range(300)
+    ]
+    cases.check_sample(kernels, settings, 3001)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_still_give_tokens_of_the_vocabulary(kernels, value):
+    logits = torch.randn(2 * len(cases.EVERY_WAY), 2000)
+    logits[: len(cases.EVERY_WAY)], logits[:, ::7] = value, value
+    tokens = kernels.sample(logits, cases.sampling_rows(cases.EVERY_WAY * 2))
+    assert all(0 <= token < 2000 for token in tokens.tolist())
+
+
+class Network:
+    """A stack of gated blocks, written once for any backend."""
+
+    def __init__(self, backend, layers, size=48):
+        torch.manual_seed(0)
+        self.backend, self.scale = backend, torch.ones(size)
+        self.table = backend.pack(torch.randn(100, size))
+        shapes = [(4 * size, size), (size, 2 * size)]
+        self.blocks = [[backend.pack(torch.randn(shape) * 0.1) for shape in shapes] for _ in range(layers)]
+        self.addresses = set()
+
+    def __call__(self, tokens):
+        backend = self.backend
+        stream, x = backend.embed(tokens, self.table), backend.embed(tokens, self.table)
+        for up, down in self.blocks:
+            x = backend.linear(backend.rms_norm(x, self.scale, 1e-5, stream), up)[:]  # only a view keeps it alive
+            x = backend.linear(backend.gated(x, "silu"), down)
+            self.addresses.add(x.data_ptr())
+        return x
+
+
+def test_replays_follow_their_inputs_whatever_ran_in_between(kernels):
+    network, reference = Network(kernels, 6), Network(ReferenceKernels(CPU, torch.float32), 6)
+    tokens = torch.zeros(400, dtype=torch.int32)
+    replays = {}
+    for rows in (1, 3, 400, 1, 17, 3, 400, 17):
+        if rows not in replays:
+            replays[rows] = kernels.capture(functools.partial(network, tokens[:rows]))
+        tokens.random_(100)
+        cases.assert_close(replays[rows](), reference(tokens[:rows]))
+        cases.assert_close(kernels.run(lambda: network(tokens[:50])), reference(tokens[:50]))
+
+
+def test_layers_and_passes_share_a_few_buffers(kernels):
+    network = Network(kernels, 40)
+    held = [kernels.capture(functools.partial(network, ints([0] * rows))) for rows in (9, 8, 7)]
+    assert len(held) == 3 and len(network.addresses) <= 4
+
+
+def test_a_tape_keeps_its_inputs_alive(kernels):
+    replay = kernels.capture(lambda: kernels.embed(ints([1] * 500), kernels.pack(torch.eye(16))))
+    gc.collect()
+    litter = [ints([2] * 500) for _ in range(100)]
+    assert litter and replay().argmax(1).eq(1).all()
+
+
+def test_results_outside_a_pass_are_ready_at_once_and_stay_valid(kernels):
+    weight = kernels.pack(torch.eye(16))
+    first = kernels.embed(ints([3]), weight)
+    kernels.run(lambda: kernels.embed(ints([5]), weight))
+    assert first.argmax() == 3
+
+
+def test_a_row_gets_the_same_bits_in_any_batch():
+    kernels = kernels_for(torch.bfloat16)
+    weight, x = kernels.pack(torch.randn(200, 300)), torch.randn(50, 300)
+    whole = kernels.linear(x, weight)
+    assert all(torch.equal(kernels.linear(x[:rows], weight), whole[:rows]) for rows in range(14))
+
+
+def test_a_failed_recording_leaves_the_kernels_usable(kernels):
+    weight = kernels.pack(torch.eye(16))
+    with pytest.raises(ValueError, match="16 inputs, not 8"):
+        kernels.run(lambda: kernels.linear(torch.ones(1, 8), weight))
+    assert kernels.linear(torch.ones(1, 16), weight).eq(1).all()
+
+
+def test_tensors_that_a_routine_would_misread_are_refused(kernels):
+    weight, pages = kernels.pack(torch.eye(16)), torch.zeros(2, 1, 16, 16)
+    with pytest.raises(TypeError, match=r"torch\.int32 .* torch\.int64"):
+        kernels.embed(torch.tensor([1]), weight)
+    with pytest.raises(ValueError, match="contiguous"):
+        kernels.linear(torch.ones(16, 16).T, weight)
+    with pytest.raises(ValueError, match="multiple of 16, not 8"):
+        kernels.page_views(torch.zeros(2, 128), torch.zeros(2, 128), 1, 16)
+    with pytest.raises(ValueError, match="page_views"):
+        batch = cases.make_batch([(0, 0, 1)], [], CPU)
+        kernels.attention(torch.ones(1, 1, 16), PagedKV(pages, pages, ints([[0]])), batch, cases.Attend(1.0))
+    with pytest.raises(ValueError, match="float64"):
+        CpuKernels(CPU, torch.float64)
