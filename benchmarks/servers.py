@@ -20,6 +20,7 @@ import psutil
 
 from benchmarks.client import BenchmarkError
 
+KVFERRY = [sys.executable, "-m", "kvferry"]
 START_SECONDS = 300
 
 
@@ -97,7 +98,7 @@ class Kvferry(Server):
     """`kvferry serve MODEL FLAGS...`"""
 
     def __init__(self, model: object, *flags: object, env: Mapping[str, str] | None = None) -> None:
-        super().__init__([sys.executable, "-m", "kvferry", "serve", model, "--port", 0, *flags], 0, env)
+        super().__init__([*KVFERRY, "serve", model, "--port", 0, *flags], 0, env)
 
     def workers(self, api_key: str | None = None) -> list[dict[str, Any]]:
         return json.loads(self.get("/fleet", api_key)[1])["workers"]
