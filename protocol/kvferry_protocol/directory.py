@@ -152,7 +152,9 @@ class Publisher:
         for entry in entries:
             self._sequence += 1
             transaction.xadd(self._stream, entry, id=f"{self._sequence}-0", nomkstream=not reset)
-        *_, length = await transaction.expire(self._stream, EXPIRY_SECONDS).xlen(self._stream).execute()
+        transaction.expire(self._stream, EXPIRY_SECONDS)
+        transaction.xlen(self._stream)
+        *_, length = await transaction.execute()
         if length != self._entries:  # Redis was emptied, or came back from an older copy
             self._pending = None
 

@@ -1,0 +1,77 @@
+"""Tokens to text, a piece at a time. The pieces join to the same text however the tokens are grouped.
+
+Text is held back while it could be the start of a character or of a stop string.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from kvferry_protocol.messages import FinishReason
+
+_CONTEXT_TOKENS = 4
+_BROKEN_CHARACTER = "\ufffd"
+
+
+class Piece(NamedTuple):
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason | None
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, context: list[int], stops: Sequence[str]) -> None:
+        """`context` is the text that the answer continues: some tokenizers drop the space that starts a text."""
+        context = context[-_CONTEXT_TOKENS:]
+        if tokenizer.decode(context).endswith(_BROKEN_CHARACTER):
+            context = []  # the stream would repeat it once the character is whole
+        self._tokenizer = tokenizer
+        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._stops = stops
+        self._held_tokens: list[int] = []
+        self._held_text = ""
+
+    def feed(self, tokens: list[int], finish_reason: FinishReason | None) -> Piece:
+        """The text of `tokens`. At a stop string the answer is finished, and later tokens are dropped."""
+        text = ""
+        # The token that stops a request is counted, but is no part of the text.
+        for count, token in enumerate(tokens[:-1] if finish_reason == "stop" else tokens, 1):
+            released, stopped = self._release(self._decode(token))
+            text += released
+            if stopped:
+                return Piece(text, tokens[:count], "stop")
+        if finish_reason:
+            released, stopped = self._release(self._tokenizer.decode(self._held_tokens))
+            return Piece(text + released + self._held_text, tokens, "stop" if stopped else finish_reason)
+        return Piece(text, tokens, None)
+
+    def _decode(self, token: int) -> str:
+        self._held_tokens.append(token)
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # tokenizers raises nothing narrower when a stray byte changes text that it already gave
+            self._stream = DecodeStream([token], skip_special_tokens=True)
+            text = self._tokenizer.decode(self._held_tokens)
+        if text is None:
+            return ""
+        self._held_tokens.clear()
+        return text
+
+    def _release(self, text: str) -> tuple[str, bool]:
+        """The text that is now certain to come before any stop string, and whether one follows it."""
+        if not self._stops:
+            return text, False
+        text = self._held_text + text
+        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self._held_text = ""
+            return text[: min(found)], True
+        end = next(
+            (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops)),
+            len(text),
+        )
+        self._held_text = text[end:]
+        return text[:end], False

@@ -1,0 +1,141 @@
+"""Which workers exist. Addresses come from DNS alone, and a worker counts only while it is connected.
+
+A worker that leaves DNS keeps its connection, so its streams finish, but it gets new work only if no other can take it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from kvferry_gateway.errors import ApiError
+from kvferry_gateway.worker import Worker
+from kvferry_protocol import wire
+from kvferry_protocol.directory import Follower
+from kvferry_protocol.errors import SetupError
+from kvferry_protocol.logs import log
+from kvferry_protocol.messages import Announce
+from kvferry_protocol.settings import Role
+
+RESOLVE_SECONDS = 1.0
+RECONNECT_SECONDS = 0.2
+WORKER_WAIT_SECONDS = 10.0
+
+Address = tuple[str, int]
+
+
+def parse_address(text: str) -> Address:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and parts.port and parts.netloc == text and parts.hostname.encode("idna"):
+            return parts.hostname, parts.port
+    raise SetupError(f"--workers takes HOST:PORT, such as 127.0.0.1:8100 or [::1]:8100, but got {text!r}")
+
+
+async def resolve(name: Address) -> set[Address]:
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(*name, type=socket.SOCK_STREAM)
+    except OSError:  # a headless Service has no records until a pod is ready
+        return set()
+    return {(str(address[0]), name[1]) for *_, address in found}
+
+
+class Fleet:
+    def __init__(self, names: Sequence[str], secret: str, redis_url: str | None) -> None:
+        self.workers: dict[str, Worker] = {}
+        self._listed: dict[Address, set[Address]] = {parse_address(name): set() for name in names}
+        self._secret = secret
+        self._follower = Follower(redis_url) if redis_url else None
+        self._tended: set[Address] = set()
+        self._joined = asyncio.Event()
+
+    async def run(self) -> None:
+        """Keep a connection to every worker until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            if self._follower:
+                tasks.create_task(self._follower.run())
+            for name in self._listed:
+                tasks.create_task(self._discover(name, tasks))
+
+    def able(self, role: Role, tokens: int = 0, fingerprint: str | None = None) -> list[Worker]:
+        """The workers that could take a request of `tokens` tokens, the longest unused first."""
+        workers = [
+            worker
+            for worker in self.workers.values()
+            if worker.announce.role == role
+            and worker.announce.max_model_len >= tokens
+            and fingerprint in (None, worker.announce.fingerprint)
+        ]
+        listed = [worker for worker in workers if self._is_listed((worker.source.host, worker.source.port))]
+        return sorted(listed or workers, key=lambda worker: worker.last_used)
+
+    async def decoders(self, tokens: int = 0, fingerprint: str | None = None) -> list[Worker]:
+        """Like `able`, but waits a while for a decode worker if there is none."""
+        if workers := self.able("decode", tokens, fingerprint):
+            return workers
+        try:
+            async with asyncio.timeout(WORKER_WAIT_SECONDS):
+                while not (workers := self.able("decode", tokens, fingerprint)):
+                    self._joined.clear()
+                    await self._joined.wait()
+        except TimeoutError:
+            message = f"no decode worker could take the request within {WORKER_WAIT_SECONDS:g} s; try again"
+            raise ApiError(message, status=503, code="no_worker") from None
+        return workers
+
+    def _is_listed(self, address: Address) -> bool:
+        return any(address in addresses for addresses in self._listed.values())
+
+    async def _discover(self, name: Address, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            self._listed[name] = await resolve(name)
+            for address in self._listed[name] - self._tended:
+                self._tended.add(address)
+                tasks.create_task(self._tend(address))
+            await asyncio.sleep(RESOLVE_SECONDS)
+
+    async def _tend(self, address: Address) -> None:
+        last_complaint = None
+        while self._is_listed(address):
+            try:
+                await self._visit(address)
+                last_complaint = None
+            except OSError as error:
+                if (complaint := str(error) or "it does not answer") != last_complaint:
+                    # A worker refuses connections while it loads its model, which is no cause for alarm.
+                    level = logging.DEBUG if isinstance(error, ConnectionRefusedError) else logging.WARNING
+                    log.log(level, "cannot use the worker at %s:%d: %s", *address, complaint)
+                last_complaint = complaint
+            await asyncio.sleep(RECONNECT_SECONDS)
+        self._tended.remove(address)
+
+    async def _visit(self, address: Address) -> None:
+        with contextlib.closing(await wire.connect(*address, self._secret)) as connection:
+            async with asyncio.timeout(wire.HANDSHAKE_SECONDS):
+                announce = await connection.receive()
+            if not isinstance(announce, Announce):
+                raise wire.WireError("it did not announce itself")
+            if announce.worker_id not in self.workers:  # one worker may have several addresses
+                await self._use(Worker(connection, announce, *address))
+
+    async def _use(self, worker: Worker) -> None:
+        worker_id, role, fingerprint = worker.announce.worker_id, worker.announce.role, worker.announce.fingerprint
+        log.info("%s worker %s joined from %s:%d", role, worker_id, worker.source.host, worker.source.port)
+        if any(other.announce.fingerprint != fingerprint for other in self.workers.values()):
+            log.warning("worker %s differs from others in weights or settings, and shares no page with them", worker_id)
+        self.workers[worker_id] = worker
+        self._joined.set()
+        if self._follower:
+            self._follower.follow(worker_id, worker.index.apply)
+        try:
+            await worker.listen()
+        except OSError as error:
+            log.warning("%s worker %s left: %s", role, worker_id, error)
+        finally:
+            del self.workers[worker_id]
+            if self._follower:
+                self._follower.forget(worker_id)

@@ -1,0 +1,154 @@
+"""One request's tokens, from whichever workers it takes.
+
+The gateway asks prefill to fill the prompt's pages, and tells decode where to fetch them. Prefill is only ever a
+saving: if it refuses, stalls or dies, decode computes the prompt. If decode is lost, the prompt and the tokens so far
+go to another worker of the same fingerprint, with the same seed, and the answer goes on from where it was.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+
+import msgspec
+
+from kvferry_gateway.errors import ApiError, too_long
+from kvferry_gateway.fleet import Fleet
+from kvferry_gateway.routing import Disaggregate, choose_decode, choose_prefill
+from kvferry_gateway.worker import Job, Worker
+from kvferry_protocol.keys import page_keys, root_key
+from kvferry_protocol.logs import log
+from kvferry_protocol.messages import Fill, FinishReason, Generate, Sampling, Source
+
+ACCEPT_SECONDS = 3.0
+MAX_ATTEMPTS = 3  # a request that itself kills workers must not take the whole fleet down
+
+
+class Generation:
+    """Call `start`, then `next` until it gives a finish reason, and `close` whatever happens."""
+
+    def __init__(
+        self, fleet: Fleet, policy: Disaggregate, request_id: str, prompt: list[int], salt: bytes, sampling: Sampling
+    ) -> None:
+        self.attempts = 0
+        self._fleet = fleet
+        self._policy = policy
+        self._request_id = request_id
+        self._prompt_tokens = len(prompt)
+        self._tokens = list(prompt)
+        self._salt = salt
+        self._sampling = sampling
+        self._fingerprint: str | None = None
+        self._keys: dict[str, list[bytes]] = {}  # by fingerprint
+        self._jobs: list[Job] = []
+        self._fill: Job | None = None
+        self._decode: Job | None = None
+
+    @property
+    def cached_tokens(self) -> int:
+        """The prompt tokens that no worker computed for this request."""
+        resumed = (job.resumed_tokens for job in self._jobs if job.resumed_tokens is not None)
+        return min(resumed, default=0)
+
+    async def start(self) -> None:
+        """Return once a decode worker has taken the request."""
+        while True:
+            self._cancel_jobs()
+            if self.attempts == MAX_ATTEMPTS:
+                message = f"{MAX_ATTEMPTS} decode workers in a row were lost while serving this request"
+                raise ApiError(message, status=503, code="worker_lost")
+            self.attempts += 1
+            job = self._decode = await self._dispatch()
+            if await job.answered() or job.tokens:
+                return
+            self._raise_if_refused(job)
+
+    async def next(self) -> tuple[list[int], FinishReason | None]:
+        """Every token made since the last call, so a slow reader gets fewer and larger pieces."""
+        while True:
+            job = self._decode
+            assert job is not None
+            if job.tokens or job.finish_reason:
+                tokens, job.tokens = job.tokens, []
+                self._tokens += tokens
+                if self._fill:
+                    self._fill.worker.cancel(self._fill)
+                    self._fill = None
+                return tokens, job.finish_reason
+            if job.lost or job.refusal:
+                self._raise_if_refused(job)
+                log.warning("request %s lost its decode worker %s", self._request_id, job.worker.announce.worker_id)
+                await self.start()
+            else:
+                await job.change()
+
+    def close(self) -> None:
+        self._cancel_jobs()
+        if self._decode and len(self._tokens) > self._prompt_tokens:
+            # The next turn of a chat starts with this answer.
+            self._decode.worker.index.saw(self._keys_on(self._decode.worker))
+
+    async def _dispatch(self) -> Job:
+        tokens = self._tokens
+        total_tokens = self._prompt_tokens + self._sampling.max_tokens
+        workers = await self._fleet.decoders(total_tokens, self._fingerprint)
+        decoders = {worker: worker.candidate(self._keys_on(worker)) for worker in workers}
+        decode = choose_decode(len(tokens), decoders)
+        keys = self._keys_on(decode)
+        self._fingerprint = decode.announce.fingerprint
+
+        fillers = {
+            worker: worker.candidate(keys)
+            for worker in self._fleet.able("prefill", len(tokens), self._fingerprint)
+            if keys and worker.announce.transport and decode.announce.transport
+        }
+        prefill = choose_prefill(len(tokens), decoders[decode], fillers, self._policy)
+
+        # Clients choose request ids, and may repeat them.
+        job_id = f"{self._request_id}.{secrets.token_hex(4)}"
+        job = decode.reserve(job_id, keys, len(tokens) - decoders[decode].expected_tokens)
+        self._jobs.append(job)
+        source = None
+        if prefill:
+            self._fill = prefill.reserve(job_id, keys, len(tokens) - fillers[prefill].expected_tokens)
+            self._jobs.append(self._fill)
+            source = await self._ask_prefill(self._fill)
+        sampling = msgspec.structs.replace(self._sampling, max_tokens=total_tokens - len(tokens))
+        decode.send(Generate(job_id, tokens, self._salt, sampling, source))
+        log.debug(
+            "request %s goes to decode %s, prefill %s",
+            self._request_id,
+            decode.announce.worker_id,
+            source.worker_id if source else "none",
+        )
+        return job
+
+    async def _ask_prefill(self, job: Job) -> Source | None:
+        job.worker.send(Fill(job.id, self._tokens[:-1], self._salt))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ACCEPT_SECONDS):
+                if await job.answered():
+                    return job.worker.source
+        reason = job.refusal.message if job.refusal else "it did not answer"
+        log.warning("request %s goes without prefill %s: %s", self._request_id, job.worker.announce.worker_id, reason)
+        job.worker.cancel(job)
+        return None
+
+    def _keys_on(self, worker: Worker) -> list[bytes]:
+        """The keys of all tokens but the last, which has no KV until the next token is sampled from it."""
+        fingerprint, page_size = worker.announce.fingerprint, worker.announce.page_size
+        keys = self._keys.setdefault(fingerprint, [])
+        parent = keys[-1] if keys else root_key(fingerprint, self._salt)
+        # A new list, since jobs hold on to the old one.
+        keys = self._keys[fingerprint] = keys + page_keys(parent, self._tokens[len(keys) * page_size : -1], page_size)
+        return keys
+
+    def _cancel_jobs(self) -> None:
+        for job in self._jobs:
+            job.worker.cancel(job)
+
+    @staticmethod
+    def _raise_if_refused(job: Job) -> None:
+        if job.refusal:
+            raise too_long(job.refusal.message) if job.refusal.reason == "too_long" else ApiError(job.refusal.message)

@@ -1,0 +1,87 @@
+"""Starts the gateway, and serves until SIGTERM or SIGINT. A gateway that others can reach always has a key."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import ipaddress
+import os
+import secrets
+import signal
+import socket
+
+import uvicorn
+import uvloop
+
+from kvferry_gateway.access import Tenants
+from kvferry_gateway.app import create_app
+from kvferry_gateway.completions import Service
+from kvferry_gateway.fleet import Fleet
+from kvferry_gateway.metrics import Metrics
+from kvferry_gateway.model_text import ModelText
+from kvferry_protocol.errors import SetupError
+from kvferry_protocol.logs import configure_logging, log
+from kvferry_protocol.model_files import model_folder
+from kvferry_protocol.settings import GatewaySettings
+
+SHUTDOWN_SECONDS = 25  # within the 30 s that Kubernetes allows by default
+KEEP_ALIVE_SECONDS = 120  # longer than proxies keep an idle connection, so that they close it and not we
+
+
+def main(settings: GatewaySettings, listener: socket.socket | None = None) -> None:
+    configure_logging("gateway", settings.log_level)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool spins, and we encode one text at a time
+    with listener or _bind(settings.host, settings.port) as listener:
+        host, port, *_ = listener.getsockname()
+        service, server = build(settings, api_keys(settings, host))
+        # Uvicorn raises the signal again once it has stopped, and this keeps that from killing the process.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        gc.freeze()  # or every full collection would walk all that was imported, while streams wait
+        log.info("serving %s on %s port %d", service.model, host, port)
+        uvloop.run(serve(service, server, listener))
+
+
+def api_keys(settings: GatewaySettings, host: str) -> list[str]:
+    """The keys that a gateway listening on `host` accepts. With none, it is open."""
+    keys = [key.get_secret_value() for key in settings.api_key]
+    if keys or settings.disable_auth or ipaddress.ip_address(host).is_loopback:
+        return keys
+    key = f"kvf-{secrets.token_urlsafe(24)}"
+    print(f"Others can reach {host} and no --api-key was given, so clients must present this key: {key}", flush=True)
+    return [key]
+
+
+def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.Server]:
+    secret = settings.fleet_secret.get_secret_value()
+    model = settings.served_model_name or settings.model
+    fleet = Fleet(settings.workers, secret, settings.redis_url.get_secret_value() if settings.redis_url else None)
+    text = ModelText(model_folder(settings, weights=False), settings.chat_template)
+    service = Service(model, text, fleet, Metrics(fleet, model), settings.disaggregate)
+    config = uvicorn.Config(
+        create_app(service, Tenants(keys, secret)),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    return service, uvicorn.Server(config)
+
+
+async def serve(service: Service, server: uvicorn.Server, listener: socket.socket) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        membership = tasks.create_task(service.fleet.run())
+        await server.serve([listener])
+        membership.cancel()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise SetupError(f"cannot listen on {host} port {port}: {error.strerror}; change --host or --port") from error

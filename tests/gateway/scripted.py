@@ -1,0 +1,120 @@
+"""Workers that speak the real wire protocol and follow a script, in place of a model."""
+
+import asyncio
+import contextlib
+import secrets
+
+import msgspec
+
+from kvferry_protocol import wire
+from kvferry_protocol.messages import (
+    Accepted,
+    Announce,
+    Fill,
+    Filled,
+    Generate,
+    Output,
+    Started,
+    Status,
+    Tokens,
+)
+from kvferry_protocol.reach import Full
+
+SECRET = "fleet-secret"
+ANNOUNCE = {
+    "fingerprint": "weights-a",
+    "page_size": 16,
+    "reaches": [Full()],
+    "max_model_len": 4096,
+    "vocab_size": 49152,
+    "device": "cpu",
+    "transport": "tcp",
+}
+
+
+def token_at(position, seed):
+    """Like the engine's sampling, a function of the seed and the position alone."""
+    return 1000 + (seed + 7 * position) % 1000
+
+
+class ScriptedWorker:
+    """Change the attributes to change what it does with the next request."""
+
+    def __init__(self, role, secret=SECRET, **announce):
+        self.announce = Announce(worker_id=secrets.token_hex(4), role=role, **ANNOUNCE | announce)
+        self.status = Status(**dict.fromkeys(Status.__struct_fields__, 0))
+        self.received = []
+        self.answer = None  # the tokens to generate; by default `token_at`
+        self.resumed_tokens = 0
+        self.pause_after = None  # tokens; the request then stays open. At 0, a Fill stays open too.
+        self.instead = None  # a function from a request to the messages that answer it
+        self.frozen = False
+        self._secret = secret
+        self._connections = []
+
+    @property
+    def id(self):
+        return self.announce.worker_id
+
+    def got(self, kind):
+        return [message for message in self.received if isinstance(message, kind)]
+
+    async def start(self, host="127.0.0.1", port=0):
+        self._server = await asyncio.start_server(self._serve, host, port)
+        self.port = self._server.sockets[0].getsockname()[1]
+        self.address = f"{host}:{self.port}"
+        return self
+
+    def die(self):
+        self._server.close()
+        for connection in self._connections:
+            connection.close()
+
+    def send(self, message):
+        if not self.frozen:
+            for connection in self._connections:
+                connection.send(message)
+
+    def report(self, **fields):
+        self.status = msgspec.structs.replace(self.status, **fields)
+        self.send(self.status)
+
+    async def _serve(self, reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            connection = await wire.accept(reader, writer, self._secret)
+            self._connections.append(connection)
+            if not self.frozen:
+                connection.send(self.announce)
+            reporting = asyncio.create_task(self._report_forever())
+            try:
+                while True:
+                    message = await connection.receive()
+                    self.received.append(message)
+                    if isinstance(message, Fill | Generate):
+                        for reply in (self.instead or self._replies)(message):
+                            self.send(reply)
+            finally:
+                reporting.cancel()
+
+    async def _report_forever(self):
+        while True:
+            self.report()
+            await asyncio.sleep(0.1)
+
+    def _replies(self, request):
+        yield Accepted(request.id)
+        yield Started(request.id, self.resumed_tokens)
+        if isinstance(request, Fill):
+            if self.pause_after is None:
+                yield Filled(request.id)
+            return
+        sampling = request.sampling
+        for index in range(sampling.max_tokens):
+            if index == self.pause_after:
+                return
+            token = self.answer[index] if self.answer else token_at(len(request.tokens) + index, sampling.seed)
+            reason = "length" if index + 1 == sampling.max_tokens else None
+            reason = "stop" if token in sampling.stop_token_ids else reason
+            yield Tokens([Output(request.id, [token], reason)])
+            if reason:
+                return
