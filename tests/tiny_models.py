@@ -1,5 +1,7 @@
 """Tiny random models, saved as real checkpoints with SmolLM2's tokenizer, and transformers' answers for them."""
 
+import random
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -42,3 +44,8 @@ def greedy(model, prompt, count):
             logits = model(torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits
             tokens.append(int(logits[0, -1].argmax()))
     return tokens[len(prompt) :]
+
+
+def prompt_of(length, seed=0):
+    """Random token ids that every tiny model has."""
+    return random.Random(seed).choices(range(3, 512), k=length)

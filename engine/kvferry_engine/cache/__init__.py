@@ -1,0 +1,1 @@
+"""Pages: how they lie in memory, which are cached, and which each request holds."""

@@ -1,0 +1,135 @@
+"""The blocks of one tier, and the radix tree of the pages in them.
+
+A page's key hashes its whole prefix, so a dictionary of keys is the tree. Requests release their pages from the tail,
+which makes least-recently-used eviction take leaves before their parents. Each group has its own dictionary, so a
+node can lose its window pages and keep its full-attention ones.
+
+The pool also keeps the ledger that admission rests on: `room` is what is left after reservations and after the pages
+that someone pays for. Every held page is paid for or covered by its holder's reservation, so whoever stays within
+`room` or a reservation can always allocate.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from kvferry_engine.cache.layout import Layout
+from kvferry_protocol.keys import page_id
+from kvferry_protocol.reach import resume_point
+
+
+class Watcher(Protocol):
+    def added(self, page: bytes, /) -> None: ...
+    def removed(self, page: bytes, /) -> None: ...
+
+
+class Page:
+    __slots__ = ("blocks", "group", "holders", "key", "payers")
+
+    def __init__(self, group: int, blocks: list[int]) -> None:
+        self.group = group
+        self.blocks = blocks
+        self.key = b""  # set once the page is whole; from then on nothing writes to it
+        self.holders = 0
+        self.payers = 0
+
+
+class Pool:
+    def __init__(self, layout: Layout, blocks: int) -> None:
+        self.layout = layout
+        self.blocks = blocks
+        self.room = blocks
+        self.pinned_pages = 0
+        self.pinned_blocks = 0
+        self.watcher: Watcher | None = None
+        self._free = list(reversed(range(blocks)))
+        self._cached: list[dict[bytes, Page]] = [{} for _ in layout.groups]
+        # Cached pages that nobody holds, oldest first. Spare ones are those after which no request is likely to resume.
+        self._idle: OrderedDict[Page, None] = OrderedDict()
+        self._spare: OrderedDict[Page, None] = OrderedDict()
+
+    def find(self, key: bytes, group: int) -> Page | None:
+        return self._cached[group].get(key)
+
+    def resume_point(self, keys: Sequence[bytes]) -> int:
+        cached = self._cached
+        return resume_point(self.layout.reaches, keys, self.layout.page_size, lambda key, group: key in cached[group])
+
+    def branch_point(self, keys: Sequence[bytes]) -> int:
+        """How many pages of `keys` the tree has seen before, even if it lacks what resuming there needs."""
+        return max(
+            next((index + 1 for index in reversed(range(len(keys))) if keys[index] in cached), 0)
+            for cached in self._cached
+        )
+
+    def page_ids(self) -> Iterator[bytes]:
+        return (page_id(key, group) for group, cached in enumerate(self._cached) for key in cached)
+
+    def allocate(self, group: int) -> Page:
+        """A blank page, which the caller must `hold` at once."""
+        count = self.layout.groups[group].blocks
+        while len(self._free) < count:
+            page, _ = (self._spare or self._idle).popitem(last=False)
+            del self._cached[page.group][page.key]
+            self._recycle(page)
+            if self.watcher:
+                self.watcher.removed(page_id(page.key, page.group))
+        return Page(group, [self._free.pop() for _ in range(count)])
+
+    def hold(self, page: Page, *, pay: bool = True) -> None:
+        if not page.holders:
+            self._unlist(page)
+            self.pinned_pages += 1
+            self.pinned_blocks += len(page.blocks)
+        page.holders += 1
+        if pay:
+            if not page.payers:
+                self.room -= len(page.blocks)
+            page.payers += 1
+
+    def release(self, page: Page, *, paid: bool = True) -> None:
+        if paid:
+            page.payers -= 1
+            if not page.payers:
+                self.room += len(page.blocks)
+        page.holders -= 1
+        if page.holders:
+            return
+        self.pinned_pages -= 1
+        self.pinned_blocks -= len(page.blocks)
+        if page.key and self.name(page, page.key):
+            self._idle[page] = None
+        else:
+            self._recycle(page)
+
+    def name(self, page: Page, key: bytes) -> bool:
+        """Enter a whole page in the tree. While another request holds a twin of it, that stays and this is False."""
+        page.key = key
+        cached = self._cached[page.group]
+        twin = cached.get(key)
+        if twin is None:
+            if self.watcher:
+                self.watcher.added(page_id(key, page.group))
+        elif twin is not page:
+            if twin.holders:
+                return False
+            self._unlist(twin)
+            self._recycle(twin)
+        cached[key] = page
+        return True
+
+    def touch(self, key: bytes, group: int, *, spare: bool = False) -> None:
+        """Make a cached page the last of the idle pages to be evicted, or the last of the spare ones."""
+        page = self.find(key, group)
+        if page and not page.holders:
+            self._unlist(page)
+            (self._spare if spare else self._idle)[page] = None
+
+    def _unlist(self, page: Page) -> None:
+        self._idle.pop(page, None)
+        self._spare.pop(page, None)
+
+    def _recycle(self, page: Page) -> None:
+        self._free.extend(reversed(page.blocks))

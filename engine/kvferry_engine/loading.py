@@ -1,0 +1,81 @@
+"""Loads a model, sizes its caches and warms it up: everything between a worker's settings and its first step."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvferry_engine.cache.arena import Arena
+from kvferry_engine.cache.layout import Layout
+from kvferry_engine.memory import measure_memory
+from kvferry_engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
+from kvferry_engine.models.families import build_model, parse_config, read_config
+from kvferry_engine.models.weights import Weights
+from kvferry_engine.runner import Runner
+from kvferry_engine.sizing import Sizes, StepLimits, describe_capacity, size_caches
+from kvferry_kernels.backends import load_kernels
+from kvferry_kernels.devices import Device, open_device
+from kvferry_kernels.interface import Kernels
+from kvferry_protocol.errors import SetupError
+from kvferry_protocol.logs import log
+from kvferry_protocol.model_files import model_folder
+from kvferry_protocol.settings import Role, WorkerSettings
+
+LAYOUT_VERSION = 1  # raise it whenever the same settings would put different bytes in a block
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What tells one role from the other."""
+
+    role: Role
+    on_cpu: StepLimits
+    on_gpu: StepLimits
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    device: Device
+    kernels: Kernels[Any]
+    arena: Arena
+    runner: Runner
+    limits: StepLimits
+    sizes: Sizes
+    fingerprint: str
+    vocab_size: int
+
+
+def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None = None) -> Loaded:
+    """`kernels`, if given, replace the device's own and decide the dtype."""
+    device = open_device(settings.device)
+    folder = model_folder(settings, weights=settings.load_format != "dummy")
+    fields = read_config(folder, settings.hf_overrides)
+    config = parse_config(fields)
+    checkpoint: Checkpoint = DummyCheckpoint() if settings.load_format == "dummy" else SafetensorsCheckpoint(folder)
+    if kernels is None:
+        stored = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+        dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        kernels = load_kernels(device.place, dtype, settings.core_table)
+    try:
+        model = build_model(config, Weights(checkpoint, kernels))
+    except torch.OutOfMemoryError as error:
+        raise SetupError(f"the model's weights do not fit in the memory of the {device.name}") from error
+
+    layout = Layout(model.stores, settings.page_size, kernels.dtype.itemsize)
+    limits = (policy.on_cpu if device.place.type == "cpu" else policy.on_gpu).override(settings)
+    activation_bytes = 4 * (limits.tokens * model.row_values + 2 * limits.seats * config.vocab_size)
+    memory = measure_memory(settings, device, activation_bytes)
+    sizes = size_caches(settings, layout, memory, limits.tokens, config.max_position_embeddings)
+    log.info("%s", describe_capacity(layout, sizes, config.max_position_embeddings))
+
+    arena = Arena(layout, sizes.blocks, limits.seats, sizes.max_model_len, device)
+    model.bind(arena.layer_views(kernels), sizes.max_model_len)
+    runner = Runner(model, arena, kernels, device, limits.tokens, eager=settings.enforce_eager)
+    runner.warm_up()
+    identity = (checkpoint.identity(), fields, str(kernels.dtype), layout.page_size, kernels.layout, LAYOUT_VERSION)
+    fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+    return Loaded(device, kernels, arena, runner, limits, sizes, fingerprint, config.vocab_size)

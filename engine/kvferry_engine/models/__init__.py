@@ -1,0 +1,1 @@
+"""Models: short compositions of shared layers, written once for every device."""

@@ -1,0 +1,79 @@
+"""Where a model's tensors come from: safetensors files, or a random generator."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvferry_protocol.errors import SetupError
+
+
+class Checkpoint(Protocol):
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def identity(self) -> str:
+        """Equal for equal weights, wherever they are stored."""
+
+
+class SafetensorsCheckpoint:
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        try:
+            names = (
+                set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+            )
+            self._paths = [folder / name for name in sorted(names)]
+            self._path_of = {name: path for path in self._paths for name in safe_open(path, "pt").keys()}  # noqa: SIM118
+        except (OSError, SafetensorError, ValueError, KeyError) as error:
+            raise SetupError(f"could not read safetensors weights in {folder}: {error}") from error
+        self._digests = ThreadPoolExecutor(thread_name_prefix="digest").map(_digest, self._paths)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._path_of:
+            raise SetupError(f"the checkpoint has no tensor {name}, which its config calls for")
+        # The file is mapped only while its tensor lives, so that loading never holds the weights twice.
+        tensor = safe_open(self._path_of[name], "pt").get_tensor(name)
+        if tensor.shape != shape:
+            raise SetupError(f"the checkpoint's {name} is {list(tensor.shape)}, but its config makes it {list(shape)}")
+        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise SetupError(f"the checkpoint's {name} is {tensor.dtype}; quantized weights are not supported")
+        return tensor
+
+    def identity(self) -> str:
+        return ",".join(self._digests)
+
+
+def _digest(path: Path) -> str:
+    blob = path.resolve()
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name  # the hub's cache names a large file by its SHA-256
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class DummyCheckpoint:
+    """Random weights that are the same in every process, so that workers can share pages."""
+
+    @cached_property
+    def _noise(self) -> Tensor:
+        # Drawing billions of numbers takes minutes, so tensors are cut from a short run. Its length is a prime.
+        return torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).mul(0.02).bfloat16()
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        size = torch.Size(shape).numel()
+        noise = self._noise.roll(zlib.crc32(name.encode()))[:size]
+        values = noise.repeat(-(-size // len(noise)))[:size].view(shape)
+        return values + 1 if "norm" in name else values
+
+    def identity(self) -> str:
+        return "dummy"

@@ -1,0 +1,45 @@
+"""One request as a worker sees it: its tokens, and how far their KV has got."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvferry_engine.cache.holding import Holding
+from kvferry_protocol.keys import page_keys
+from kvferry_protocol.messages import FinishReason, Message, Sampling, Source
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: str
+    tokens: list[int]  # the prompt, then each token as it is committed
+    root: bytes  # the parent of its first page
+    sampling: Sampling | None  # None only fills pages
+    max_length: int  # of prompt and answer together
+    send: Callable[[Message], None]  # to the gateway that asked
+    source: Source | None = None  # set until its fetch has ended
+
+    keys: list[bytes] = field(default_factory=list)
+    arrival: int = 0
+    started: bool = False
+    ended: bool = False  # finished or cancelled
+    finish_reason: FinishReason | None = None
+
+    # The rest is set at each admission.
+    holding: Holding = field(init=False)
+    seat: int = -1
+    leaving: bool = False  # gives up its seat and pages as soon as nothing is in flight
+    in_flight: int = 0  # steps, or a fetch, that may touch its pages
+    cached: int = 0  # tokens found in the worker's own cache
+    prompt_end: int = 0  # after a preemption the prompt includes the answer so far
+    scheduled: int = 0  # tokens whose KV is written, or will be by a step in flight
+    computed: int = 0
+
+    def extend_keys(self, page_size: int) -> None:
+        parent = self.keys[-1] if self.keys else self.root
+        self.keys += page_keys(parent, self.tokens[len(self.keys) * page_size :], page_size)
+
+    def reusable_pages(self, page_size: int) -> int:
+        """How many pages may come from a cache. To sample, the last token must be computed here."""
+        return (len(self.tokens) - (self.sampling is not None)) // page_size

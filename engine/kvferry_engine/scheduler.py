@@ -1,0 +1,275 @@
+"""Decides which tokens each step computes. Plain Python over integers; it knows no model and no device.
+
+A request waits, is admitted with room reserved for its whole prompt, may fetch, has its prompt computed in chunks, and
+then decodes. Only the growth of an answer can run out of room, and then the youngest answer is preempted. Steps are
+scheduled before the one before them is committed, so a request keeps its seat and pages while any of them is in flight.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+
+from kvferry_engine.cache.holding import Holding
+from kvferry_engine.cache.pool import Page, Pool
+from kvferry_engine.request import Request
+
+STEPS_IN_FLIGHT = 2
+SHORT_EXTENSION = 16  # tokens that go ahead of longer prompts, and can run as rows of a decode batch
+_WORTH_WAITING = 64  # tokens of prefix that a request waits for another to compute, rather than compute them too
+
+_by_arrival = attrgetter("arrival")
+
+Span = tuple[Request, int, int, bool]  # the request, its first position and the one after its last, whether it samples
+
+
+@dataclass(slots=True)
+class Step:
+    spans: list[Span] = field(default_factory=list)
+    new_pages: list[tuple[int, int, int, Page]] = field(default_factory=list)  # seat, index, group, page
+
+
+class Scheduler:
+    def __init__(
+        self,
+        pool: Pool,
+        *,
+        seats: int,
+        step_tokens: int,
+        fetch: Callable[[Request], None],
+        started: Callable[[Request], None],
+        filled: Callable[[Request], None],
+    ) -> None:
+        """`fetch` must bring a request's missing pages, and then call `fetched`. The other two report progress."""
+        self.pool = pool
+        self.waiting: list[Request] = []
+        self.prompting: list[Request] = []  # admitted, until the last of the prompt is committed
+        self.decoding: list[Request] = []  # from when the last of the prompt is scheduled
+        self.seats = seats
+        self.preemptions = 0
+        self.prompt_tokens_computed = 0
+        self._step_tokens = step_tokens
+        self._page_size = pool.layout.page_size
+        self._fetch, self._started, self._filled = fetch, started, filled
+        self._free_seats = list(reversed(range(seats)))
+        self._leaving = 0
+        self._arrivals = count()
+
+    @property
+    def running(self) -> int:
+        return self.seats - len(self._free_seats)
+
+    def queued_tokens(self) -> int:
+        admitted = sum(r.prompt_end - (r.cached if r.source else r.computed) for r in self.prompting)
+        return admitted + sum(len(request.tokens) for request in self.waiting)
+
+    def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
+        request.extend_keys(self._page_size)
+        if request.sampling is None and self.pool.resume_point(request.keys) == len(request.keys):
+            self._fill_from_cache(request)
+        else:
+            self.waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        request.ended = True
+        if request.seat >= 0:
+            self._leave(request)
+        else:
+            self.waiting.remove(request)
+
+    def fetched(self, request: Request, *, whole: bool) -> None:
+        """End a fetch. After a partial one the request is admitted anew, at whatever resume point the cache gives."""
+        request.source = None
+        if not whole:
+            self._leave(request)
+        self._land(request)
+
+    def schedule(self) -> Step | None:
+        step = Step()
+        if self._schedule_answers(step):
+            self._admit()
+        self._schedule_prompts(step)
+        return step if step.spans else None
+
+    def commit(self, step: Step, tokens: Sequence[int]) -> list[Request]:
+        """Take the token of each span that samples, in order. Returns the requests that grew by one."""
+        grown = []
+        sampled = iter(tokens)
+        for request, start, end, samples in step.spans:
+            request.computed = end
+            if end // self._page_size > len(request.keys):
+                request.extend_keys(self._page_size)
+            request.holding.advance(end)
+            if start < request.prompt_end:
+                self._commit_prompt(request, start, end)
+            if samples:
+                token = next(sampled)
+                if not request.ended:
+                    self._append(request, token)
+                    grown.append(request)
+            self._land(request)
+        return grown
+
+    def _schedule_answers(self, step: Step) -> bool:
+        """Give each answer its next token, oldest first. False if any had to wait for room."""
+        roomy = True
+        for request in self.decoding:  # a preemption removes only entries that the loop has not reached
+            position = request.scheduled
+            if position + 1 >= request.max_length:
+                continue
+            if position % self._page_size == 0 and not self._make_room(request):
+                roomy = False
+                continue
+            self._add_span(step, request, position + 1, samples=True)
+        return roomy
+
+    def _make_room(self, request: Request) -> bool:
+        while self.pool.room < self.pool.layout.lanes:
+            if self._leaving or self.decoding[-1] is request:
+                return False
+            self.preemptions += 1
+            self._leave(self.decoding[-1])
+        return True
+
+    def _admit(self) -> None:
+        """Admit in order of arrival. A request that does not fit holds up later ones, so that it cannot starve."""
+        backlog = sum(request.prompt_end - request.scheduled for request in self.prompting if not request.source)
+        index = 0
+        while index < len(self.waiting) and self._free_seats:
+            request = self.waiting[index]
+            if self._follows(request):
+                index += 1
+                continue
+            # Room reserved long before its use would only push cached pages out.
+            if (backlog >= self._step_tokens and not request.source) or not self._seat(request):
+                return
+            del self.waiting[index]
+            if not request.source and not request.ended:
+                backlog += request.prompt_end - request.scheduled
+
+    def _follows(self, request: Request) -> bool:
+        """Whether an admitted request is about to bring a prefix that this one shares."""
+        for leader in self.prompting:
+            most = min(request.reusable_pages(self._page_size), leader.prompt_end // self._page_size)
+            shared = bisect_left(range(most), True, key=lambda index: request.keys[index] != leader.keys[index])
+            tokens = shared * self._page_size
+            if tokens - leader.cached >= _WORTH_WAITING and (leader.source or leader.computed < tokens):
+                leader.holding.resume_points.add(shared)
+                return True
+        return False
+
+    def _seat(self, request: Request) -> bool:
+        """Admit a request if the pool has room for it."""
+        page_size, length = self._page_size, len(request.tokens)
+        request.extend_keys(page_size)
+        reusable = request.keys[: request.reusable_pages(page_size)]
+        cached = self.pool.resume_point(reusable)
+        if cached * page_size == length:
+            self._fill_from_cache(request)
+            return True
+        point = len(reusable) if request.source else cached
+        holding = Holding(self.pool, request.keys, point, length, STEPS_IN_FLIGHT * self._step_tokens)
+        # Without a page to spare for each answer, a new request would be preempted as soon as it ran.
+        if holding.cost + len(self.decoding) * self.pool.layout.lanes > self.pool.room:
+            return False
+        holding.acquire()
+        # A repeat of this prompt resumes before its last token, and a chat's next turn may part from it sooner.
+        holding.resume_points |= {self.pool.branch_point(reusable), max(len(reusable) - 1, 0), len(reusable)}
+        request.holding, request.seat = holding, self._free_seats.pop()
+        request.cached, request.prompt_end = cached * page_size, length
+        request.scheduled = request.computed = point * page_size
+        insort(self.prompting, request, key=_by_arrival)
+        if point > cached:
+            request.in_flight += 1
+            self._fetch(request)
+        else:
+            request.source = None
+        return True
+
+    def _fill_from_cache(self, request: Request) -> None:
+        holding = Holding(self.pool, request.keys, len(request.keys), len(request.tokens), 0)
+        holding.acquire()
+        holding.release()  # which makes the pages recent, so that they are still there when decode asks
+        request.computed, request.ended = len(request.tokens), True
+        self._start(request)
+        self._filled(request)
+
+    def _schedule_prompts(self, step: Step) -> None:
+        budget = self._step_tokens - len(step.spans)
+        ready = [request for request in self.prompting if request.scheduled < request.prompt_end and not request.source]
+        for request in sorted(ready, key=lambda request: request.prompt_end - request.scheduled > SHORT_EXTENSION):
+            if budget <= 0:
+                return
+            self._start(request)
+            end = min(request.prompt_end, request.scheduled + budget)
+            budget -= end - request.scheduled
+            samples = end == request.prompt_end and request.sampling is not None
+            self._add_span(step, request, end, samples=samples, first=request.scheduled == request.computed)
+            if samples:
+                insort(self.decoding, request, key=_by_arrival)
+
+    def _add_span(self, step: Step, request: Request, end: int, *, samples: bool, first: bool = False) -> None:
+        holding = request.holding
+        if first or end > holding.page_count * self._page_size:
+            holding.grow(end)
+            step.new_pages += [(request.seat, *entry) for entry in holding.unlisted()]
+        step.spans.append((request, request.scheduled, end, samples))
+        request.scheduled = end
+        request.in_flight += 1
+
+    def _start(self, request: Request) -> None:
+        if not request.started:
+            request.started = True
+            self._started(request)
+
+    def _commit_prompt(self, request: Request, start: int, end: int) -> None:
+        self.prompt_tokens_computed += end - start
+        if end < request.prompt_end or request.leaving:
+            return
+        request.holding.end_reservation()
+        self.prompting.remove(request)
+        if request.sampling is None:
+            request.ended = True
+            self._leave(request)
+            self._filled(request)
+
+    def _append(self, request: Request, token: int) -> None:
+        assert request.sampling is not None
+        request.tokens.append(token)
+        if token in request.sampling.stop_token_ids:
+            request.finish_reason = "stop"
+        elif len(request.tokens) >= request.max_length:
+            request.finish_reason = "length"
+        else:
+            return
+        request.ended = True
+        self._leave(request)
+
+    def _leave(self, request: Request) -> None:
+        """Schedule no more of a request. Unless it has ended, it will wait to be admitted again."""
+        if request.leaving:
+            return
+        request.leaving = True
+        self._leaving += 1
+        for requests in (self.prompting, self.decoding):
+            if request in requests:
+                requests.remove(request)
+        if not request.in_flight:
+            self._unseat(request)
+
+    def _land(self, request: Request) -> None:
+        request.in_flight -= 1
+        if request.leaving and not request.in_flight:
+            self._unseat(request)
+
+    def _unseat(self, request: Request) -> None:
+        request.holding.release()
+        self._free_seats.append(request.seat)
+        request.seat, request.leaving = -1, False
+        self._leaving -= 1
+        if not request.ended:
+            insort(self.waiting, request, key=_by_arrival)

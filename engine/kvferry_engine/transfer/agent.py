@@ -1,0 +1,88 @@
+"""The worker's NIXL agent. It is not thread-safe and its calls can block, so all of them run on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+from kvferry_engine.transfer.slab import Blocks, Slab
+from kvferry_protocol.messages import SlabAddress
+
+Result = TypeVar("Result")
+
+_IDLE_MICROSECONDS = 100_000  # at NIXL's default of 0, its progress thread spins a whole core
+_FIRST_POLL_SECONDS = 0.001
+_LAST_POLL_SECONDS = 0.5
+
+
+class TransferError(ConnectionError):
+    """NIXL reported a failure. Nothing more will be written for the call that failed."""
+
+
+def transports() -> str:
+    """What UCX can use here. It picks the best of them for each peer, and NIXL does not say which."""
+    if chosen := os.environ.get("UCX_TLS"):
+        return f"ucx:{chosen}"
+    return "ucx:rdma,shm,tcp" if any(Path("/dev/infiniband").glob("uverbs*")) else "ucx:shm,tcp"
+
+
+def merge_runs(targets: Iterable[int], sources: Iterable[int]) -> list[list[int]]:
+    """The first target, first source and length of each run of blocks that is consecutive on both sides."""
+    runs: list[list[int]] = []
+    for target, source in zip(targets, sources, strict=True):
+        if runs and target - runs[-1][0] == source - runs[-1][1] == runs[-1][2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([target, source, 1])
+    return runs
+
+
+class Agent:
+    def __init__(self, name: str, slab: Slab) -> None:
+        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        from nixl import nixl_agent, nixl_agent_config
+
+        self._slab = slab
+        self._thread = ThreadPoolExecutor(1, "nixl")
+        self._agent = nixl_agent(name, nixl_agent_config(backends=["UCX"], prog_thread_delay_us=_IDLE_MICROSECONDS))
+        self._agent.register_memory([(slab.memory.data_ptr(), len(slab.memory), 0, "")], "DRAM")
+        self.address = SlabAddress(self._agent.get_agent_metadata(), slab.memory.data_ptr(), slab.blocks)
+
+    async def add_peer(self, address: SlabAddress) -> None:
+        await self._call(self._agent.add_remote_agent, address.agent_metadata)
+
+    async def remove_peer(self, name: str) -> None:
+        await self._call(self._agent.remove_remote_agent, name)
+
+    async def read(self, name: str, peer: SlabAddress, targets: Blocks, sources: Blocks) -> None:
+        """Copy a peer's slab blocks to ours. Cancelling this would not stop the bytes, so see it to its end."""
+        size, runs = self._slab.block_bytes, merge_runs(chain(*targets), chain(*sources))
+
+        def prepare() -> object:
+            local = [(self.address.address + target * size, count * size, 0) for target, _, count in runs]
+            remote = [(peer.address + source * size, count * size, 0) for _, source, count in runs]
+            descriptors = self._agent.get_xfer_descs
+            return self._agent.initialize_xfer("READ", descriptors(local, "DRAM"), descriptors(remote, "DRAM"), name)
+
+        handle = await self._call(prepare)
+        try:
+            state, delay = await self._call(self._agent.transfer, handle), _FIRST_POLL_SECONDS
+            while state == "PROC":
+                await asyncio.sleep(delay)
+                delay = min(delay * 1.1, _LAST_POLL_SECONDS)
+                state = await self._call(self._agent.check_xfer_state, handle)
+            if state != "DONE":
+                raise TransferError("NIXL reported a failed read")
+        finally:
+            self._thread.submit(self._agent.release_xfer_handle, handle)
+
+    async def _call(self, function: Callable[..., Result], *arguments: object) -> Result:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        except Exception as error:  # NIXL's errors have no base class of their own
+            raise TransferError(f"NIXL: {error}") from error

@@ -1,0 +1,105 @@
+"""Memory and the order of work on a device: all that the engine needs of it besides the operations."""
+
+from __future__ import annotations
+
+import mmap
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+import torch
+from torch import Tensor
+
+from kvferry_protocol.errors import SetupError
+
+
+class Device:
+    """The CPU, where work is done by the time that the call for it returns."""
+
+    place = torch.device("cpu")
+    name = "cpu"
+
+    def empty(self, size: int) -> Tensor:
+        """`size` bytes of the device's memory."""
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # aligned, and taken from the system only as it is written
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # a kernel may be built without huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def host_empty(self, size: int) -> Tensor:
+        """`size` bytes of host memory that the device can copy to and from."""
+        return self.empty(size)
+
+    def spare_bytes(self, share: float) -> int | None:
+        """How much more this process may take if it is to use `share` of the device. None if that is host memory."""
+        return None
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A host tensor on the device, without waiting."""
+        return tensor
+
+    def download(self, tensor: Tensor) -> Callable[[], list[int]]:
+        """A call that waits for the work queued so far, and gives a device tensor's values."""
+        values = tensor.tolist()
+        return lambda: values
+
+    def aside(self) -> AbstractContextManager[object]:
+        """Work queued inside runs beside the model's, and is done on leaving."""
+        return nullcontext()
+
+
+class CudaDevice(Device):
+    """The first visible GPU, which is also each new thread's current one."""
+
+    place = torch.device("cuda", 0)
+
+    def __init__(self) -> None:
+        self.name = torch.cuda.get_device_name()
+        self._side_stream = torch.cuda.Stream()
+
+    def empty(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.place)
+
+    def host_empty(self, size: int) -> Tensor:
+        # torch's own pinned allocator would round the size up to a power of two.
+        memory = super().empty(size)
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))
+        weakref.finalize(memory, torch.cuda.cudart().cudaHostUnregister, memory.data_ptr())
+        return memory
+
+    def spare_bytes(self, share: float) -> int:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return min(free, int(total * share) - torch.cuda.memory_reserved())
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(self.place, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], list[int]]:
+        values = tensor.to("cpu", non_blocking=True)
+        done = torch.cuda.Event(blocking=True)
+        done.record()
+
+        def wait() -> list[int]:
+            done.synchronize()
+            return values.tolist()
+
+        return wait
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        with torch.cuda.stream(self._side_stream):
+            yield
+        self._side_stream.synchronize()
+
+
+def open_device(kind: str) -> Device:
+    """`kind` is auto, cpu or cuda."""
+    if kind != "cpu" and torch.cuda.is_available():
+        return CudaDevice()
+    if kind == "cuda":
+        raise SetupError(
+            f"--device is cuda, but torch {torch.__version__} finds no GPU; check the driver and the build"
+        )
+    return Device()

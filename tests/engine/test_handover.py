@@ -1,0 +1,128 @@
+"""Pages crossing between two workers over real NIXL."""
+
+import asyncio
+
+import pytest
+
+from kvferry_engine.transfer import holder, peer
+from kvferry_engine.transfer.agent import merge_runs
+from kvferry_protocol.messages import Cancel, Generate, Sampling, Source
+from tests.engine.harness import worker
+from tests.tiny_models import greedy, prompt_of, save_tiny_model
+
+PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4
+
+
+@pytest.mark.parametrize("slab_pages", [512, 1])
+async def test_decode_computes_only_the_tail_and_fetches_only_what_it_lacks(llama, slab_pages):
+    folder, model = llama
+    options = {"host_cache_size": slab_pages * PAGE_BYTES, "max_num_batched_tokens": 48}
+    prompt = prompt_of(400)
+    async with worker(folder, "prefill", **options) as prefill, worker(folder, **options) as decode:
+        for length, pages in ((200, 12), (400, 24)):
+            answer = await decode.generate(prompt[:length], 6, through=prefill)
+            assert (answer.tokens, answer.resumed) == (greedy(model, prompt[:length], 6), pages * 16)
+            sender, receiver = await prefill.settle(), await decode.settle()
+            assert sender.kv_bytes_sent == receiver.kv_bytes_received == pages * PAGE_BYTES
+        assert (sender.prompt_tokens_computed, sender.generation_tokens) == (384, 0)
+        assert (receiver.prompt_tokens_computed, receiver.fetch_failures) == (8 + 16, 0)
+
+
+async def test_many_handovers_share_a_small_slab(llama):
+    folder, model = llama
+    prompts = [prompt_of(length, length) for length in (2, 16, 17, 18, 90, 130, 257, 300)]
+    options = {"host_cache_size": 3 * PAGE_BYTES}
+    async with worker(folder, "prefill", **options) as prefill, worker(folder, **options) as decode:
+        answers = await asyncio.gather(*(decode.generate(prompt, 3, through=prefill) for prompt in prompts))
+        await prefill.settle()
+        assert (await decode.settle()).fetch_failures == 0
+    assert [answer.tokens for answer in answers] == [greedy(model, prompt, 3) for prompt in prompts]
+
+
+async def generate_from(decode, source, prompt):
+    await decode.submit(Generate("direct", prompt, b"", Sampling(5, temperature=0), source))
+    return await decode.finish("direct")
+
+
+async def test_decode_computes_what_the_holder_does_not_have(llama):
+    folder, model = llama
+    prompt = prompt_of(200)
+    async with worker(folder) as other, worker(folder) as decode:
+        await other.generate(prompt[:100], 1)
+        answer = await generate_from(decode, other.source, prompt)
+        assert (answer.tokens, answer.resumed) == (greedy(model, prompt, 5), 96)
+        await decode.settle()
+
+
+async def test_workers_with_different_weights_never_share_a_page(llama, tmp_path):
+    folder, model = llama
+    save_tiny_model(tmp_path, seed=1, vocab_size=512)
+    prompt = prompt_of(100)
+    async with worker(tmp_path, "prefill") as prefill, worker(folder) as decode:
+        assert prefill.worker.announcement.fingerprint != decode.worker.announcement.fingerprint
+        assert (await decode.generate(prompt, 5, through=prefill)).tokens == greedy(model, prompt, 5)
+        assert (await decode.settle()).kv_bytes_received == 0
+
+
+async def test_a_holder_that_is_gone_or_replaced_costs_only_the_compute(llama):
+    folder, model = llama
+    async with worker(folder) as decode:
+        async with worker(folder, "prefill") as prefill:
+            await decode.generate(prompt_of(50), 1, through=prefill)
+            replaced = Source("prefill-of-an-earlier-start", prefill.source.host, prefill.source.port)
+            assert (await generate_from(decode, replaced, prompt_of(60, 1))).tokens == greedy(
+                model, prompt_of(60, 1), 5
+            )
+        assert (await generate_from(decode, prefill.source, prompt_of(60, 2))).tokens == greedy(
+            model, prompt_of(60, 2), 5
+        )
+        assert (await decode.settle()).fetch_failures == 2
+
+
+async def test_a_read_that_outlasts_its_lease_is_thrown_away(llama, monkeypatch):
+    folder, model = llama
+    monkeypatch.setattr(holder, "LEASE_SECONDS", 0)
+    prompt = prompt_of(100)
+    async with worker(folder, "prefill") as prefill, worker(folder) as decode:
+        answer = await decode.generate(prompt, 5, through=prefill)
+        assert (answer.tokens, answer.resumed) == (greedy(model, prompt, 5), 0)
+        assert (await decode.settle()).kv_bytes_received == 0
+
+
+async def test_the_target_of_a_stuck_read_is_quarantined_until_the_read_ends(llama, monkeypatch):
+    folder, model = llama
+    async with worker(folder, "prefill") as prefill, worker(folder) as decode:
+        await decode.generate(prompt_of(40, 9), 1, through=prefill)
+        ferry, thaw = decode.engine.ferry, asyncio.Event()
+        read = ferry.agent.read
+
+        async def stuck(*arguments):
+            await thaw.wait()
+            await read(*arguments)
+
+        monkeypatch.setattr(ferry.agent, "read", stuck)
+        monkeypatch.setattr(peer, "WAIT_SECONDS", 2)
+        for seed in (1, 2):
+            prompt = prompt_of(100, seed)
+            assert (await decode.generate(prompt, 5, through=prefill)).tokens == greedy(model, prompt, 5)
+            assert ferry.slab.pinned_pages == 6
+        thaw.set()
+        await decode.settle()
+        await asyncio.wait([task for _, task in ferry.fetcher._peers.values()] or [asyncio.create_task(thaw.wait())])
+        assert (await decode.generate(prompt_of(100, 3), 1, through=prefill)).resumed == 96
+
+
+async def test_cancelling_during_a_handover_frees_both_workers(llama):
+    options = {"host_cache_size": 4 * PAGE_BYTES, "max_num_batched_tokens": 32}
+    async with worker(llama[0], "prefill", **options) as prefill, worker(llama[0], **options) as decode:
+        for attempt in range(50):
+            request_id = await decode.start(prompt_of(600, attempt), 500, through=prefill)
+            await asyncio.sleep(attempt / 2000)
+            for client in (decode, prefill):
+                client.connection.send(Cancel(request_id))
+        assert (await decode.settle()).kv_bytes_received > 0
+        await prefill.settle()
+
+
+def test_blocks_that_are_consecutive_on_both_sides_are_one_descriptor():
+    assert merge_runs([4, 5, 6, 7, 9], [0, 1, 2, 8, 9]) == [[4, 0, 3], [7, 8, 1], [9, 9, 1]]
