@@ -1,0 +1,112 @@
+"""The children that a service should have, as a pure function of its spec.
+
+A child holds only the fields that the operator means to own, so that server-side apply leaves the rest to others.
+"""
+
+from __future__ import annotations
+
+from kvferry_operator.owner import COMPONENT, Component, Owner
+from kvferry_operator.pods import (
+    GATEWAY_PORT,
+    REDIS_PORT,
+    ROLES,
+    WORKER_PORT,
+    Fleet,
+    gateway_pod,
+    redis_pod,
+    worker_pod,
+)
+from kvferry_operator.spec import Ingress, Manifest, Spec, Workers
+
+# An answer may stream for many minutes, and a prompt may be megabytes long; the gateway has its own limit on that.
+# Traefik needs nothing.
+_STREAMING = {
+    "nginx.ingress.kubernetes.io/proxy-buffering": "off",
+    "nginx.ingress.kubernetes.io/proxy-request-buffering": "off",
+    "nginx.ingress.kubernetes.io/proxy-body-size": "0",
+    "nginx.ingress.kubernetes.io/proxy-read-timeout": "3600",
+    "nginx.ingress.kubernetes.io/proxy-send-timeout": "3600",
+    "haproxy.org/timeout-server": "3600s",
+    "haproxy.router.openshift.io/timeout": "3600s",
+    "projectcontour.io/response-timeout": "3600s",
+}
+_ADD_FIRST = {"maxSurge": "25%", "maxUnavailable": 0}
+_REMOVE_FIRST = {"maxSurge": 0, "maxUnavailable": 1}
+
+
+def render(fleet: Fleet) -> list[Manifest]:
+    owner, spec = fleet.owner, fleet.spec
+    children = [owner.child("Secret", owner.secret_name, data=dict(fleet.credentials))]
+    if spec.network_policy.enabled:
+        children += _network_policies(owner)
+    children += [
+        _service(owner, owner.name, "gateway", "http", GATEWAY_PORT),
+        _service(owner, owner.child_name("redis"), "redis", "redis", REDIS_PORT),
+        # Headless, so that the name resolves to each ready worker: this is how gateways learn who is in the fleet.
+        *(_service(owner, owner.child_name(role), role, "worker", WORKER_PORT, clusterIP="None") for role in ROLES),
+        _deployment(owner, "redis", redis_pod(fleet), 1, _REMOVE_FIRST),
+        _deployment(owner, "gateway", gateway_pod(fleet), spec.gateway.replicas, _ADD_FIRST),
+    ]
+    for role in ROLES:
+        workers: Workers = getattr(spec, role)
+        # A new pod would wait forever for the GPU that the old one holds, if the cluster has none to spare.
+        rollout = _REMOVE_FIRST if workers.gpus else _ADD_FIRST
+        children.append(_deployment(owner, role, worker_pod(fleet, role), workers.replicas, rollout))
+    if spec.ingress:
+        children.append(_ingress(owner, spec.ingress))
+    return children
+
+
+def url(owner: Owner, spec: Spec) -> str:
+    if spec.ingress:
+        return f"{'https' if spec.ingress.tls_secret_ref else 'http'}://{spec.ingress.host}"
+    return f"http://{owner.name}.{owner.namespace}.svc:{GATEWAY_PORT}"
+
+
+def _deployment(owner: Owner, component: Component, pod: Manifest, replicas: int | None, rollout: Manifest) -> Manifest:
+    spec = {
+        "selector": {"matchLabels": owner.labels(component)},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": rollout},
+        "progressDeadlineSeconds": 3600,
+        "revisionHistoryLimit": 2,
+        "template": pod,
+    }
+    counted = {} if replicas is None else {"replicas": replicas}
+    return owner.child("Deployment", owner.child_name(component), component, spec=spec | counted)
+
+
+def _service(owner: Owner, name: str, component: Component, port_name: str, port: int, **more: str) -> Manifest:
+    ports = [{"name": port_name, "port": port, "targetPort": port_name}]
+    return owner.child("Service", name, component, spec={"selector": owner.labels(component), "ports": ports, **more})
+
+
+def _network_policies(owner: Owner) -> list[Manifest]:
+    behind_gateway = {"key": COMPONENT, "operator": "NotIn", "values": ["gateway"]}
+    internal = {
+        "podSelector": {"matchLabels": owner.labels(), "matchExpressions": [behind_gateway]},
+        "policyTypes": ["Ingress"],
+        # Every port, since NIXL picks its own. It has no authentication, so this rule is all that guards it.
+        "ingress": [{"from": [{"podSelector": {"matchLabels": owner.labels()}}]}],
+    }
+    public = {
+        "podSelector": {"matchLabels": owner.labels("gateway")},
+        "policyTypes": ["Ingress"],
+        "ingress": [{"ports": [{"protocol": "TCP", "port": GATEWAY_PORT}]}],
+    }
+    return [
+        owner.child("NetworkPolicy", owner.child_name("internal"), spec=internal),
+        owner.child("NetworkPolicy", owner.child_name("gateway"), "gateway", spec=public),
+    ]
+
+
+def _ingress(owner: Owner, ingress: Ingress) -> Manifest:
+    backend = {"service": {"name": owner.name, "port": {"name": "http"}}}
+    paths = [{"path": "/", "pathType": "Prefix", "backend": backend}]
+    spec: Manifest = {"rules": [{"host": ingress.host, "http": {"paths": paths}}]}
+    if ingress.class_name:
+        spec["ingressClassName"] = ingress.class_name
+    if ingress.tls_secret_ref:
+        spec["tls"] = [{"hosts": [ingress.host], "secretName": ingress.tls_secret_ref.name}]
+    child = owner.child("Ingress", owner.name, "gateway", spec=spec)
+    child["metadata"]["annotations"] = _STREAMING | ingress.annotations
+    return child
