@@ -1,0 +1,38 @@
+# One image for every pod: the operator, the gateway, both kinds of worker, and Redis.
+#
+#   docker build -t kvferry:0.1.0 .                                                         GPUs and CPUs
+#   docker build -t kvferry:0.1.0 --build-arg TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu .    CPUs only
+
+# Debian or Ubuntu, with a python3 of 3.11 or later in its package list.
+ARG BASE=docker.io/library/debian:bookworm-slim
+FROM ${BASE}
+
+# Triton builds its launcher with a C compiler when a worker starts.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates gcc libc6-dev libgomp1 python3-dev python3-venv redis-server tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --home-dir /cache --create-home --skel /dev/null kvferry \
+    && python3 -m venv /opt/kvferry
+ENV PATH=/opt/kvferry/bin:$PATH PIP_NO_CACHE_DIR=1
+
+# Dependencies get layers of their own, so that a change to the source rebuilds only the last.
+WORKDIR /opt/kvferry/source
+COPY constraints.txt pyproject.toml ./
+ARG TORCH_INDEX_URL=
+RUN pip install --constraint constraints.txt --no-deps ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch \
+    && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+        >requirements.txt \
+    && pip install --constraint constraints.txt --requirement requirements.txt
+
+COPY . .
+RUN pip install --no-deps .
+
+# Everything that is written at run time goes under /cache. USER is for libraries that look up a UID that has no name.
+ENV HOME=/cache HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba TRITON_CACHE_DIR=/cache/triton \
+    USER=kvferry PYTHONUNBUFFERED=1
+WORKDIR /cache
+USER 10001:10001
+EXPOSE 8000
+# As process 1, Python would ignore SIGTERM while it loads a model.
+ENTRYPOINT ["tini", "--", "kvferry"]

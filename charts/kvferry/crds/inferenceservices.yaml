@@ -1,0 +1,637 @@
+# Generated from operator/kvferry_operator/spec.py by crds/generate. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: inferenceservices.serving.kvferry.dev
+spec:
+  group: serving.kvferry.dev
+  scope: Namespaced
+  names:
+    kind: InferenceService
+    plural: inferenceservices
+    singular: inferenceservice
+    shortNames:
+    - kvf
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Prefill
+      type: integer
+      jsonPath: .status.prefill.readyReplicas
+    - name: Decode
+      type: integer
+      jsonPath: .status.decode.readyReplicas
+    - name: URL
+      type: string
+      jsonPath: .status.url
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A language model served by prefill and decode pods behind an OpenAI-compatible gateway.
+        required:
+        - spec
+        properties:
+          spec:
+            properties:
+              model:
+                properties:
+                  name:
+                    description: A Hugging Face model id; with a volume, just the model's name.
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                  revision:
+                    description: The hub branch, tag or commit to load.
+                    minLength: 1
+                    type: string
+                  tokenSecretRef:
+                    properties:
+                      name:
+                        description: The name of a Secret in the service's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      key:
+                        description: 'The key in that Secret. Default: "token".'
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: A hub token, for gated and private models.
+                  volume:
+                    description: 'A volume that holds the model, in place of the hub: one source as in a pod''s volumes, such
+                      as {persistentVolumeClaim: {claimName: weights}}. It is mounted read-only in gateways and workers.'
+                    maxProperties: 1
+                    minProperties: 1
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  path:
+                    description: 'The model''s folder inside the volume. Default: its root.'
+                    maxLength: 1024
+                    type: string
+                required:
+                - name
+                type: object
+                x-kubernetes-validations:
+                - message: path is a folder inside volume, so volume must be set
+                  rule: '!has(self.path) || has(self.volume)'
+                - message: revision applies to the hub, so it cannot go with volume
+                  rule: '!has(self.revision) || !has(self.volume)'
+                - message: path must stay inside the volume
+                  rule: '!has(self.path) || !self.path.matches(''(^|/)[.][.](/|$)'')'
+                description: The model to serve.
+              engine:
+                properties:
+                  device:
+                    description: 'Where to run; auto takes a GPU if it can. Default: "auto".'
+                    enum:
+                    - auto
+                    - cpu
+                    - cuda
+                    type: string
+                  dtype:
+                    description: 'Type of the weights and the KV cache; auto is the checkpoint''s 16-bit type, or bfloat16.
+                      Default: "auto".'
+                    enum:
+                    - auto
+                    - float32
+                    - bfloat16
+                    - float16
+                    type: string
+                  loadFormat:
+                    description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'
+                    enum:
+                    - auto
+                    - dummy
+                    type: string
+                  hfOverrides:
+                    description: A JSON object that replaces fields of the model's config.json.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  maxModelLen:
+                    description: 'Most tokens of prompt and answer together. Default: the model''s limit, or what fits.'
+                    minimum: 2
+                    type: integer
+                  maxNumBatchedTokens:
+                    description: 'Most tokens computed in one step. Default: by device and role.'
+                    minimum: 1
+                    type: integer
+                  maxNumSeqs:
+                    description: 'Most requests running at once. Default: by device.'
+                    minimum: 1
+                    type: integer
+                  pageSize:
+                    description: 'Tokens in one page of KV cache. Default: 16.'
+                    enum:
+                    - 16
+                    - 32
+                    - 64
+                    - 128
+                    type: integer
+                  kvCacheSize:
+                    description: 'KV cache on the device, per worker, such as 4GiB. Default: from the memory available.'
+                    pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
+                    x-kubernetes-int-or-string: true
+                    minimum: 0
+                    exclusiveMinimum: true
+                  hostCacheSize:
+                    description: 'Host memory per worker for pages in transit. Default: from the memory available.'
+                    pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
+                    x-kubernetes-int-or-string: true
+                    minimum: 0
+                    exclusiveMinimum: true
+                  gpuMemoryUtilization:
+                    description: 'Share of a GPU''s memory that the workers on it use in all. Default: 0.9.'
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    minimum: 0
+                  enforceEager:
+                    description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
+                    type: boolean
+                type: object
+                description: How workers of both roles run the model.
+              api:
+                properties:
+                  servedModelName:
+                    description: 'The model''s name in the API. Default: the model as given.'
+                    type: string
+                  chatTemplate:
+                    description: 'A Jinja chat template, or a file that holds one. Default: the model''s own.'
+                    type: string
+                  disaggregate:
+                    description: 'When a prefill worker computes the prompt; auto does so where it pays. Default: "auto".'
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
+                type: object
+                description: How the gateways present the model.
+              prefill:
+                properties:
+                  resources:
+                    properties:
+                      requests:
+                        description: What each pod is sure to get, as in a container.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: The most that each pod may use, as in a container.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    description: 'CPU and memory of each pod. Default: small requests.'
+                  replicas:
+                    description: 'How many workers. Default: one, or whatever else scales the role''s Deployment.'
+                    minimum: 0
+                    type: integer
+                  gpus:
+                    description: 'GPUs for each worker. Default: 0.'
+                    maximum: 1
+                    minimum: 0
+                    type: integer
+                  gpuResource:
+                    description: 'The name under which nodes offer GPUs. Default: "nvidia.com/gpu".'
+                    maxLength: 317
+                    minLength: 1
+                    type: string
+                  engine:
+                    properties:
+                      device:
+                        description: 'Where to run; auto takes a GPU if it can. Default: "auto".'
+                        enum:
+                        - auto
+                        - cpu
+                        - cuda
+                        type: string
+                      dtype:
+                        description: 'Type of the weights and the KV cache; auto is the checkpoint''s 16-bit type, or bfloat16.
+                          Default: "auto".'
+                        enum:
+                        - auto
+                        - float32
+                        - bfloat16
+                        - float16
+                        type: string
+                      loadFormat:
+                        description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'
+                        enum:
+                        - auto
+                        - dummy
+                        type: string
+                      hfOverrides:
+                        description: A JSON object that replaces fields of the model's config.json.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      maxModelLen:
+                        description: 'Most tokens of prompt and answer together. Default: the model''s limit, or what fits.'
+                        minimum: 2
+                        type: integer
+                      maxNumBatchedTokens:
+                        description: 'Most tokens computed in one step. Default: by device and role.'
+                        minimum: 1
+                        type: integer
+                      maxNumSeqs:
+                        description: 'Most requests running at once. Default: by device.'
+                        minimum: 1
+                        type: integer
+                      pageSize:
+                        description: 'Tokens in one page of KV cache. Default: 16.'
+                        enum:
+                        - 16
+                        - 32
+                        - 64
+                        - 128
+                        type: integer
+                      kvCacheSize:
+                        description: 'KV cache on the device, per worker, such as 4GiB. Default: from the memory available.'
+                        pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
+                        x-kubernetes-int-or-string: true
+                        minimum: 0
+                        exclusiveMinimum: true
+                      hostCacheSize:
+                        description: 'Host memory per worker for pages in transit. Default: from the memory available.'
+                        pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
+                        x-kubernetes-int-or-string: true
+                        minimum: 0
+                        exclusiveMinimum: true
+                      gpuMemoryUtilization:
+                        description: 'Share of a GPU''s memory that the workers on it use in all. Default: 0.9.'
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        minimum: 0
+                      enforceEager:
+                        description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
+                        type: boolean
+                    type: object
+                    description: Settings for this role, which win over spec.engine.
+                type: object
+                x-kubernetes-validations:
+                - message: ask for GPUs with gpus, not in resources.limits
+                  rule: '!has(self.resources) || !has(self.resources.limits) || !((has(self.gpuResource) ? self.gpuResource
+                    : ''nvidia.com/gpu'') in self.resources.limits)'
+                description: The workers that compute prompts. With none, decode does so.
+              decode:
+                properties:
+                  resources:
+                    properties:
+                      requests:
+                        description: What each pod is sure to get, as in a container.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: The most that each pod may use, as in a container.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    description: 'CPU and memory of each pod. Default: small requests.'
+                  replicas:
+                    description: 'How many workers. Default: one, or whatever else scales the role''s Deployment.'
+                    minimum: 0
+                    type: integer
+                  gpus:
+                    description: 'GPUs for each worker. Default: 0.'
+                    maximum: 1
+                    minimum: 0
+                    type: integer
+                  gpuResource:
+                    description: 'The name under which nodes offer GPUs. Default: "nvidia.com/gpu".'
+                    maxLength: 317
+                    minLength: 1
+                    type: string
+                  engine:
+                    properties:
+                      device:
+                        description: 'Where to run; auto takes a GPU if it can. Default: "auto".'
+                        enum:
+                        - auto
+                        - cpu
+                        - cuda
+                        type: string
+                      dtype:
+                        description: 'Type of the weights and the KV cache; auto is the checkpoint''s 16-bit type, or bfloat16.
+                          Default: "auto".'
+                        enum:
+                        - auto
+                        - float32
+                        - bfloat16
+                        - float16
+                        type: string
+                      loadFormat:
+                        description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'
+                        enum:
+                        - auto
+                        - dummy
+                        type: string
+                      hfOverrides:
+                        description: A JSON object that replaces fields of the model's config.json.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      maxModelLen:
+                        description: 'Most tokens of prompt and answer together. Default: the model''s limit, or what fits.'
+                        minimum: 2
+                        type: integer
+                      maxNumBatchedTokens:
+                        description: 'Most tokens computed in one step. Default: by device and role.'
+                        minimum: 1
+                        type: integer
+                      maxNumSeqs:
+                        description: 'Most requests running at once. Default: by device.'
+                        minimum: 1
+                        type: integer
+                      pageSize:
+                        description: 'Tokens in one page of KV cache. Default: 16.'
+                        enum:
+                        - 16
+                        - 32
+                        - 64
+                        - 128
+                        type: integer
+                      kvCacheSize:
+                        description: 'KV cache on the device, per worker, such as 4GiB. Default: from the memory available.'
+                        pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
+                        x-kubernetes-int-or-string: true
+                        minimum: 0
+                        exclusiveMinimum: true
+                      hostCacheSize:
+                        description: 'Host memory per worker for pages in transit. Default: from the memory available.'
+                        pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
+                        x-kubernetes-int-or-string: true
+                        minimum: 0
+                        exclusiveMinimum: true
+                      gpuMemoryUtilization:
+                        description: 'Share of a GPU''s memory that the workers on it use in all. Default: 0.9.'
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        minimum: 0
+                      enforceEager:
+                        description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
+                        type: boolean
+                    type: object
+                    description: Settings for this role, which win over spec.engine.
+                type: object
+                x-kubernetes-validations:
+                - message: ask for GPUs with gpus, not in resources.limits
+                  rule: '!has(self.resources) || !has(self.resources.limits) || !((has(self.gpuResource) ? self.gpuResource
+                    : ''nvidia.com/gpu'') in self.resources.limits)'
+                description: The workers that generate tokens.
+              gateway:
+                properties:
+                  resources:
+                    properties:
+                      requests:
+                        description: What each pod is sure to get, as in a container.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: The most that each pod may use, as in a container.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    description: 'CPU and memory of each pod. Default: small requests.'
+                  replicas:
+                    description: 'How many gateways. Default: 2.'
+                    minimum: 1
+                    type: integer
+                type: object
+                description: The pods that serve the API and route requests.
+              redis:
+                properties:
+                  resources:
+                    properties:
+                      requests:
+                        description: What each pod is sure to get, as in a container.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: The most that each pod may use, as in a container.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    description: 'CPU and memory of each pod. Default: small requests.'
+                type: object
+                description: The Redis in which workers publish the pages they hold.
+              ingress:
+                properties:
+                  host:
+                    description: The host name at which clients reach the service.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  className:
+                    description: 'The IngressClass. Default: the cluster''s default.'
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  tlsSecretRef:
+                    properties:
+                      name:
+                        description: The name of a Secret in the service's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: A TLS certificate for the host.
+                  annotations:
+                    description: Annotations for the Ingress, which win over the operator's.
+                    type: object
+                    additionalProperties:
+                      type: string
+                required:
+                - host
+                type: object
+                description: 'An Ingress for the API. Default: only a Service.'
+              networkPolicy:
+                properties:
+                  enabled:
+                    description: 'Let only this service''s pods reach its workers and its Redis. Default: true.'
+                    type: boolean
+                type: object
+                description: Who may connect to the pods.
+              image:
+                description: 'The kvferry image. Default: the operator''s.'
+                minLength: 1
+                type: string
+              imagePullPolicy:
+                description: 'When nodes pull the image. Default: as for the operator.'
+                enum:
+                - Always
+                - IfNotPresent
+                - Never
+                type: string
+              imagePullSecrets:
+                description: Credentials for the image's registry.
+                items:
+                  properties:
+                    name:
+                      description: The name of a Secret in the service's namespace.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                  required:
+                  - name
+                  type: object
+                type: array
+              logLevel:
+                description: 'The least level to log. Default: "info".'
+                enum:
+                - debug
+                - info
+                - warning
+                - error
+                type: string
+            required:
+            - model
+            type: object
+            x-kubernetes-validations:
+            - message: decode.replicas must be at least 1, since only decode workers answer requests
+              rule: '!has(self.decode) || !has(self.decode.replicas) || self.decode.replicas > 0'
+            description: The service that is wanted.
+          status:
+            properties:
+              observedGeneration:
+                description: The generation of the spec last acted on.
+                type: integer
+              conditions:
+                description: The state of the service.
+                items:
+                  properties:
+                    type:
+                      description: 'Ready: all runs as the spec says. Available: requests can be answered.'
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    message:
+                      description: The cause, in full.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that the condition is about.
+                      type: integer
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              url:
+                description: Where clients reach the service.
+                type: string
+              apiKeySecret:
+                description: The Secret whose api-key entry clients must present.
+                type: string
+              gateway:
+                properties:
+                  replicas:
+                    description: How many pods are wanted.
+                    type: integer
+                  readyReplicas:
+                    description: How many are ready.
+                    type: integer
+                required:
+                - replicas
+                - readyReplicas
+                type: object
+                description: The gateway pods.
+              prefill:
+                properties:
+                  replicas:
+                    description: How many pods are wanted.
+                    type: integer
+                  readyReplicas:
+                    description: How many are ready.
+                    type: integer
+                required:
+                - replicas
+                - readyReplicas
+                type: object
+                description: The prefill pods.
+              decode:
+                properties:
+                  replicas:
+                    description: How many pods are wanted.
+                    type: integer
+                  readyReplicas:
+                    description: How many are ready.
+                    type: integer
+                required:
+                - replicas
+                - readyReplicas
+                type: object
+                description: The decode pods.
+              redis:
+                properties:
+                  replicas:
+                    description: How many pods are wanted.
+                    type: integer
+                  readyReplicas:
+                    description: How many are ready.
+                    type: integer
+                required:
+                - replicas
+                - readyReplicas
+                type: object
+                description: The Redis pod.
+            type: object
+            description: The service as the operator last saw it.
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z][-a-z0-9]{0,54}$')
+          message: metadata.name names Services, so it must start with a letter, hold no dot and have at most 55 characters

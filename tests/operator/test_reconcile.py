@@ -1,0 +1,129 @@
+"""One operator process, watching every namespace of a real API server."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.operator.kube import CHECKOUT, eventually, operator, service
+
+
+@pytest.fixture(scope="module", autouse=True)
+def running(control_plane):
+    with operator(control_plane.operator_env()) as process:
+        yield
+        process.terminate()
+        assert process.wait(60) == 0
+
+
+def mark_pods_ready(kube):
+    """Say of each pod what a kubelet would, since this cluster has none."""
+    ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
+    for name in kube.children(kinds="pods"):
+        kube("patch", name, "--subresource=status", "-p", json.dumps(ready))
+
+
+def test_the_minimal_example_becomes_ready_and_leaves_nothing_when_deleted(kube):
+    kube.apply(yaml.safe_load((CHECKOUT / "examples/minimal.yaml").read_text()))
+    assert "no nodes" in kube.await_reason("Unschedulable")["message"]
+    assert set(kube.children()) == {
+        "Secret/smol-keys",
+        "Service/smol",
+        "Ingress/smol",
+        "NetworkPolicy/smol-internal",
+        "NetworkPolicy/smol-gateway",
+        *(f"Service/smol-{component}" for component in ("prefill", "decode", "redis")),
+        *(f"Deployment/smol-{component}" for component in ("gateway", "prefill", "decode", "redis")),
+    }
+    eventually(lambda: len(kube.children(kinds="pods")) == 6)
+    mark_pods_ready(kube)
+    kube.await_reason("Ready")
+    row = kube("get", "kvf", "--no-headers").split()
+    assert row[:6] == ["smol", "True", "Ready", "1", "2", "http://llm.example.com"]
+    metadata = kube.get("kvf/smol")["metadata"]
+    assert "finalizers" not in metadata and not [name for name in metadata["annotations"] if "kopf" in name]
+
+    kube.patch("kvf/smol", {"spec": {"engine": {"dtype": "float32"}}})
+    kube.await_reason("Unschedulable")
+    conditions = kube.get("kvf/smol")["status"]["conditions"]
+    assert {c["type"]: c["status"] for c in conditions} == {"Ready": "False", "Available": "True"}
+
+    kube("delete", "kvf/smol", "--wait=false")
+    eventually(lambda: not kube.children())
+
+
+@pytest.mark.parametrize("example", ["gpu", "volume"])
+def test_the_pods_of_an_example_are_admitted_at_the_restricted_level(kube, example):
+    resource = yaml.safe_load((CHECKOUT / f"examples/{example}.yaml").read_text())
+    kube.apply(resource)
+    eventually(lambda: len(kube.children(resource["metadata"]["name"], "pods")) == 5)
+
+
+def test_a_change_reaches_the_children_prunes_the_unwanted_and_keeps_the_secrets(kube):
+    kube.apply(service(ingress={"host": "llm.example.com"}, engine={"maxModelLen": 512}))
+    kube.await_reason("Unschedulable")
+    before = kube.children()
+    kube.apply(service(decode={"replicas": 3}, networkPolicy={"enabled": False}))
+    kube.await_reason("Unschedulable")
+    after = kube.children()
+    assert set(before) - set(after) == {"Ingress/smol", "NetworkPolicy/smol-internal", "NetworkPolicy/smol-gateway"}
+    assert after["Secret/smol-keys"] == before["Secret/smol-keys"]
+    decode = after["Deployment/smol-decode"]["spec"]
+    assert decode["replicas"] == 3 and "KVFERRY_MAX_MODEL_LEN" not in str(decode)
+    assert kube.get("kvf/smol")["status"]["url"] == f"http://smol.{kube.namespace}.svc:8000"
+
+
+def test_edited_and_deleted_children_are_repaired_and_what_others_own_is_kept(kube):
+    kube.apply(service())
+    kube.await_reason("Unschedulable")
+    before = kube.children()
+    kube("scale", "deployment/smol-decode", "--replicas=3")
+    kube("annotate", "deployment/smol-decode", "example.com/team=search")
+    kube("set", "image", "deployment/smol-decode", "decode=other")
+    kube("label", "networkpolicy/smol-internal", "app.kubernetes.io/managed-by-")
+    kube("delete", "service/smol-decode")
+
+    def repaired():
+        now = kube.children()
+        policy = now["NetworkPolicy/smol-internal"]["metadata"]["labels"]
+        return (
+            set(now) == set(before)
+            and policy == before["NetworkPolicy/smol-internal"]["metadata"]["labels"]
+            and now["Deployment/smol-decode"]["spec"]["template"]
+            == before["Deployment/smol-decode"]["spec"]["template"]
+        )
+
+    eventually(repaired)
+    decode = kube.get("deployment/smol-decode")
+    assert (decode["spec"]["replicas"], decode["metadata"]["annotations"]["example.com/team"]) == (3, "search")
+
+
+def test_a_users_own_api_key_is_kept_and_restarts_the_gateways(kube):
+    kube.apply(service())
+    kube.await_reason("Unschedulable")
+    kube.patch("secret/smol-keys", {"stringData": {"api-key": "mine\n"}})
+    eventually(lambda: kube.get("deployment/smol-gateway")["metadata"]["generation"] == 2)
+    assert kube.get("secret/smol-keys")["data"]["api-key"] == "bWluZQo="
+    assert kube.get("deployment/smol-decode")["metadata"]["generation"] == 1
+
+
+def test_an_object_that_is_not_ours_is_left_alone_and_delays_no_other_service(kube):
+    kube("create", "service", "clusterip", "smol", "--tcp=80")
+    theirs = kube.get("service/smol")
+    kube.apply(service())
+    kube.apply(service("other"))
+    assert "Service smol" in kube.await_reason("NameTaken")["message"]
+    kube.await_reason("Unschedulable", "other")
+    assert kube.get("service/smol") == theirs and not kube.children()
+    kube("delete", "service/smol")
+    kube.await_reason("Unschedulable")
+
+
+def test_a_spec_that_only_the_operator_or_a_child_can_refuse_is_explained_in_the_status(kube):
+    kube.apply(service(engine={"kvCacheSize": "0Gi"}))
+    assert "spec.engine.kvCacheSize" in kube.await_reason("InvalidSpec")["message"]
+    kube.apply(service(decode={"resources": {"requests": {"memory": "2Gi"}, "limits": {"memory": "1Gi"}}}))
+    message = kube.await_reason("ApplyFailed")["message"]
+    assert message.startswith("Deployment smol-decode") and "less than or equal to memory limit" in message
+    kube.apply(service())
+    kube.await_reason("Unschedulable")
