@@ -52,15 +52,10 @@ class Update:
 class _Link:
     """A Redis client that never retries behind our back, and that logs each outage once."""
 
-    def __init__(self, url: str, timeout_seconds: float) -> None:
+    def __init__(self, url: str) -> None:
         try:
-            self.redis: Redis = Redis.from_url(
-                url,
-                protocol=2,
-                retry=Retry(NoBackoff(), 0),
-                socket_timeout=timeout_seconds,
-                socket_connect_timeout=TIMEOUT_SECONDS,
-            )
+            # Callers set the deadlines. The library's own uses `wait_for`, which loses cancellations in Python 3.11.
+            self.redis: Redis = Redis.from_url(url, protocol=2, retry=Retry(NoBackoff(), 0), socket_timeout=None)
         except ValueError:
             # The library's message may quote the URL, which may hold a password.
             raise SetupError("--redis-url must look like redis://[:PASSWORD@]HOST:PORT, rediss:// or unix://") from None
@@ -73,7 +68,7 @@ class _Link:
 
     async def failed(self, error: Exception) -> None:
         if not self._down:
-            log.warning("serving without Redis until it answers: %s", error)
+            log.warning("serving without Redis until it answers: %s", str(error) or "it timed out")
         self._down = True
         await asyncio.sleep(RETRY_SECONDS)
 
@@ -82,7 +77,7 @@ class Publisher:
     """A worker's side. `snapshot` gives the id of every page that it holds; all calls are on the event loop."""
 
     def __init__(self, url: str, worker_id: str, snapshot: Callable[[], Iterable[bytes]]) -> None:
-        self._link = _Link(url, TIMEOUT_SECONDS)
+        self._link = _Link(url)
         self._stream = stream_name(worker_id)
         self._snapshot = snapshot
         # Whether each changed page is now held. None means that a snapshot is due, so changes need not be kept.
@@ -104,7 +99,8 @@ class Publisher:
         async with self._link.redis:
             while True:
                 try:
-                    await self._publish()
+                    async with asyncio.timeout(TIMEOUT_SECONDS):
+                        await self._publish()
                 except (RedisError, OSError) as error:
                     self._pending = None
                     await self._link.failed(error)
@@ -163,7 +159,7 @@ class Follower:
     """A gateway's side. It reads only the workers that it is told to, since membership never comes from Redis."""
 
     def __init__(self, url: str) -> None:
-        self._link = _Link(url, _BLOCK_SECONDS + TIMEOUT_SECONDS)
+        self._link = _Link(url)
         self._readers: dict[str, Callable[[Update], None]] = {}
         self._positions: dict[Any, Any] = {}
         self._joined = asyncio.Event()
@@ -189,11 +185,10 @@ class Follower:
                     reading.cancel()  # a blocked read knows nothing of the new stream
 
     async def _read(self) -> None:
-        while self._positions and not self._joined.is_set():
+        while self._positions:
             try:
-                streams: Any = await self._link.redis.xread(
-                    dict(self._positions), count=16, block=_BLOCK_SECONDS * 1000
-                )
+                async with asyncio.timeout(_BLOCK_SECONDS + TIMEOUT_SECONDS):
+                    streams: Any = await self._link.redis.xread(self._positions, count=16, block=_BLOCK_SECONDS * 1000)
             except (RedisError, OSError) as error:
                 await self._link.failed(error)
                 continue
@@ -201,7 +196,7 @@ class Follower:
             for name, entries in streams:
                 stream = name.decode()
                 for position, fields in entries:
-                    if stream not in self._readers or self._joined.is_set():
+                    if stream not in self._readers or self._joined.is_set():  # it may be starting over
                         break
                     self._positions[stream] = position
                     self._readers[stream](Update(b"reset" in fields, _split(fields, b"+"), _split(fields, b"-")))

@@ -112,6 +112,19 @@ async def test_a_late_follower_catches_up_with_each_worker_separately(server, st
     assert small_copy == {page(1)}
 
 
+async def test_a_publisher_and_a_follower_stop_whenever_they_are_cancelled(server):
+    for turns in range(100):
+        follower = Follower(server.url)
+        follow(follower, "absent")
+        tasks = [asyncio.create_task(runner.run()) for runner in (Holder(server.url, "a").publisher, follower)]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+        _, running = await asyncio.wait(tasks, timeout=30)
+        assert not running
+
+
 async def test_redis_holds_little_more_than_the_worker_however_much_it_churns(server, pair):
     holder, copy = pair
     rng = random.Random(0)

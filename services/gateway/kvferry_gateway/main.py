@@ -1,12 +1,10 @@
-"""Starts the gateway, and serves until SIGTERM or SIGINT. A gateway that others can reach always has a key."""
+"""Starts the gateway, and serves until SIGTERM or SIGINT."""
 
 from __future__ import annotations
 
 import asyncio
 import gc
-import ipaddress
 import os
-import secrets
 import signal
 import socket
 
@@ -17,9 +15,9 @@ from kvferry_gateway.access import Tenants
 from kvferry_gateway.app import create_app
 from kvferry_gateway.completions import Service
 from kvferry_gateway.fleet import Fleet
+from kvferry_gateway.listening import api_keys, bind
 from kvferry_gateway.metrics import Metrics
 from kvferry_gateway.model_text import ModelText
-from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import configure_logging, log
 from kvferry_protocol.model_files import model_folder
 from kvferry_protocol.settings import GatewaySettings
@@ -31,7 +29,7 @@ KEEP_ALIVE_SECONDS = 120  # longer than proxies keep an idle connection, so that
 def main(settings: GatewaySettings, listener: socket.socket | None = None) -> None:
     configure_logging("gateway", settings.log_level)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool spins, and we encode one text at a time
-    with listener or _bind(settings.host, settings.port) as listener:
+    with listener or bind(settings.host, settings.port) as listener:
         host, port, *_ = listener.getsockname()
         service, server = build(settings, api_keys(settings, host))
         # Uvicorn raises the signal again once it has stopped, and this keeps that from killing the process.
@@ -40,16 +38,6 @@ def main(settings: GatewaySettings, listener: socket.socket | None = None) -> No
         gc.freeze()  # or every full collection would walk all that was imported, while streams wait
         log.info("serving %s on %s port %d", service.model, host, port)
         uvloop.run(serve(service, server, listener))
-
-
-def api_keys(settings: GatewaySettings, host: str) -> list[str]:
-    """The keys that a gateway listening on `host` accepts. With none, it is open."""
-    keys = [key.get_secret_value() for key in settings.api_key]
-    if keys or settings.disable_auth or ipaddress.ip_address(host).is_loopback:
-        return keys
-    key = f"kvf-{secrets.token_urlsafe(24)}"
-    print(f"Others can reach {host} and no --api-key was given, so clients must present this key: {key}", flush=True)
-    return [key]
 
 
 def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.Server]:
@@ -78,10 +66,3 @@ async def serve(service: Service, server: uvicorn.Server, listener: socket.socke
         membership = tasks.create_task(service.fleet.run())
         await server.serve([listener])
         membership.cancel()
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {host} port {port}: {error.strerror}; change --host or --port") from error
