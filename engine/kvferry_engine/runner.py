@@ -174,7 +174,7 @@ class Runner:
 
         # A chunk needs a seat. No page is in use yet, so the one block that it writes does not matter.
         launch(0, [1])
-        sizes = {self._kernels.captured_rows(rows) for rows in range(1, self._most_captured + 1)}
+        sizes = {self._kernels.captured_rows(rows) for rows in range(1, self._most_captured + 1)} or {1}
         # The largest graph comes first, so that the others fit in its memory. A CPU can record as it goes.
         for rows in sorted(sizes, reverse=True) if self._device.place.type == "cuda" else [1]:
             launch(rows, [])

@@ -100,10 +100,10 @@ class Scheduler:
         grown = []
         sampled = iter(tokens)
         for request, start, end, samples in step.spans:
-            request.computed = end
+            request.computed = min(end, len(request.tokens))  # a cancelled request did not take its last sample
             if end // self._page_size > len(request.keys):
                 request.extend_keys(self._page_size)
-            request.holding.advance(end)
+            request.holding.advance(request.computed)
             if start < request.prompt_end:
                 self._commit_prompt(request, start, end)
             if samples:

@@ -56,7 +56,7 @@ class CudaDevice(Device):
 
     def __init__(self) -> None:
         self.name = torch.cuda.get_device_name()
-        self._side_stream = torch.cuda.Stream()
+        self._side_stream = torch.cuda.Stream(priority=-1)  # or a copy would queue behind a large kernel's blocks
 
     def empty(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.place)
@@ -78,8 +78,7 @@ class CudaDevice(Device):
 
     def download(self, tensor: Tensor) -> Callable[[], list[int]]:
         values = tensor.to("cpu", non_blocking=True)
-        done = torch.cuda.Event(blocking=True)
-        done.record()
+        done = _mark()
 
         def wait() -> list[int]:
             done.synchronize()
@@ -91,7 +90,14 @@ class CudaDevice(Device):
     def aside(self) -> Iterator[None]:
         with torch.cuda.stream(self._side_stream):
             yield
-        self._side_stream.synchronize()
+            _mark().synchronize()
+
+
+def _mark() -> torch.cuda.Event:
+    """The end of the current stream's work so far. Waiting for it sleeps, where waiting for the stream would spin."""
+    event = torch.cuda.Event(blocking=True)
+    event.record()
+    return event
 
 
 def open_device(kind: str) -> Device:

@@ -79,7 +79,8 @@ class Connection(Generic[Incoming]):
 
 async def connect(host: str, port: int, secret: str) -> Connection[FromWorker]:
     """Open a connection to a worker. Every failure, a timeout included, is an `OSError`."""
-    reader, writer = await asyncio.wait_for(asyncio.open_connection(host, port), HANDSHAKE_SECONDS)
+    async with asyncio.timeout(HANDSHAKE_SECONDS):
+        reader, writer = await asyncio.open_connection(host, port)
     connection: Connection[FromWorker] = Connection(reader, writer, msgspec.msgpack.Decoder(FromWorker))
     await connection._authenticate(secret, b"client", b"worker")
     return connection

@@ -113,7 +113,7 @@ class Holding:
         """Give everything back, tail first. Kept windows age together with the full pages beside them."""
         self.end_reservation()
         points = self.resume_points | {self._named}
-        order = set()
+        order: set[tuple[int, int]] = set()
         for group, run in enumerate(self._runs):
             order.update((index, group) for index in run.pages)
             for point in points:

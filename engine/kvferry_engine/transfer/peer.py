@@ -114,7 +114,8 @@ class Peer:
 
         reading = asyncio.create_task(self._agent.read(self._source.worker_id, self._address, room, sources))
         try:
-            await asyncio.wait_for(asyncio.shield(reading), WAIT_SECONDS)
+            async with asyncio.timeout(WAIT_SECONDS):
+                await asyncio.shield(reading)
         except OSError as error:
             self._quarantine = asyncio.create_task(give_back())
             raise self._fail(error if reading.done() else TimeoutError("a read timed out")) from error
@@ -124,7 +125,8 @@ class Peer:
         answers = self._answers[question.id] = asyncio.Queue()
         self._connection.send(question)
         try:
-            answer = await asyncio.wait_for(answers.get(), WAIT_SECONDS)
+            async with asyncio.timeout(WAIT_SECONDS):
+                answer = await answers.get()
         except TimeoutError as error:
             raise self._fail(TimeoutError("it stopped answering")) from error
         finally:

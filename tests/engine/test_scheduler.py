@@ -1,0 +1,93 @@
+"""The scheduler and the cache, without a model."""
+
+import random
+
+import pytest
+
+from kvferry_engine.scheduler import STEPS_IN_FLIGHT
+from kvferry_protocol.reach import Chunked, Full, Sliding
+from tests.engine.simulation import Simulation, layout_of
+from tests.tiny_models import prompt_of
+
+FULL = layout_of((Full(), 2))
+
+
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+def test_random_traffic_keeps_every_promise(first_seed):
+    """The simulation checks bounds, allocation, what each step reads, starvation and the count of pages."""
+    preemptions = hits = 0
+    for seed in range(first_seed, first_seed + 100):
+        dice = random.Random(seed)
+        reaches = [Full(), Sliding(dice.randint(1, 24)), Chunked(dice.randint(1, 24))]
+        groups = [(reach, dice.randint(1, 5)) for reach in dice.sample(reaches, dice.randint(1, 3))]
+        layout = layout_of(*groups, page_size=dice.choice([1, 4, 8]))
+        longest, step_tokens = dice.randint(8, 120), dice.choice([1, 3, 8, 20, 64])
+        least = layout.most_blocks(longest, STEPS_IN_FLIGHT * step_tokens)
+        world = Simulation(layout, int(least * dice.choice([1, 1, 1.3, 3])), step_tokens=step_tokens)
+        for _ in range(80):
+            live = [request for request in world.requests if not request.ended]
+            if dice.random() < 0.2:
+                stem = dice.choice(world.requests).tokens if world.requests else []
+                prompt = stem[: dice.randint(0, 2 * len(stem))] + dice.choices(range(5), k=dice.randint(1, longest))
+                prompt = prompt[: dice.randint(1, longest - 1)]
+                answer = dice.randint(1, longest - len(prompt)) if dice.random() < 0.85 else 0
+                world.add(prompt, answer, fetch=dice.random() < 0.3)
+            if live and dice.random() < 0.04:
+                world.scheduler.cancel(dice.choice(live))
+            if world.fetching and dice.random() < 0.3:
+                world.fetch(dice.choice(world.fetching), dice.choice([1, 1, dice.random()]))
+            world.tick()
+        world.drain()
+        for request in world.requests:
+            assert request.tokens == world.truth[request][: len(request.tokens)]
+            assert request.finish_reason is None or len(request.tokens) == request.max_length
+        preemptions += world.scheduler.preemptions
+        hits += sum(map(bool, world.resumed.values()))
+    assert preemptions > 20
+    assert hits > 200
+
+
+def test_a_step_is_scheduled_before_the_last_is_committed():
+    world = Simulation(FULL, 100, step_tokens=64)
+    request = world.add(prompt_of(10), 5)
+    spans = [world.scheduler.schedule().spans for _ in range(2)]
+    assert spans == [[(request, 0, 10, True)], [(request, 10, 11, True)]]
+
+
+def test_answers_keep_their_pace_while_a_long_prompt_is_computed_in_chunks():
+    world = Simulation(FULL, 100, step_tokens=32)
+    answer = world.add(prompt_of(4), 50)
+    world.tick()
+    long = world.add(prompt_of(500, 1), 1)
+    for _ in range(10):
+        world.tick()
+    assert len(answer.tokens) == 4 + 11
+    assert long.computed == 9 * 31
+
+
+def test_eviction_takes_the_oldest_prefix_from_its_tail():
+    world = Simulation(FULL, 20, step_tokens=64)
+    old, recent = prompt_of(8 * 16, 1), prompt_of(8 * 16, 2)
+    for prompt in (old, recent, prompt_of(7 * 16, 3)):
+        world.serve(prompt, 0)
+    assert [world.serve(prompt, 0)[1] for prompt in (recent, old)] == [8 * 16, 5 * 16]
+
+
+def test_the_youngest_answer_is_preempted_and_later_finishes():
+    world = Simulation(FULL, 9, step_tokens=64)
+    old, young = world.add(prompt_of(16, 1), 100), world.add(prompt_of(16, 2), 100)
+    while not world.scheduler.preemptions:
+        world.tick()
+    assert world.scheduler.decoding == [old]
+    world.drain()
+    assert len(old.tokens) == len(young.tokens) == 116
+
+
+def test_a_large_request_is_not_overtaken_for_ever_by_small_ones():
+    world = Simulation(FULL, 20, step_tokens=64)
+    world.add(prompt_of(60), 10)
+    large = world.add(prompt_of(300, 1), 1)
+    for seed in range(2, 40):
+        world.add(prompt_of(20, seed), 10)
+        world.tick()
+    assert large.ended
