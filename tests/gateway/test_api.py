@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 
 import openai
 import pytest
@@ -12,6 +13,9 @@ from tests.gateway.waiting import until
 
 EOS = 2
 HELLO = [{"role": "user", "content": "Hello"}]
+
+# The client marks its method for /v1/completions so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
 def events(response):
@@ -197,6 +201,22 @@ async def test_the_context_length_is_enforced_to_the_token(gateway):
         with pytest.raises(openai.BadRequestError, match="4096") as caught:
             await gateway.client.completions.create(model="smol", prompt=prompt, **fields)
         assert caught.value.code == "context_length_exceeded"
+
+
+async def test_tokenizing_a_long_prompt_holds_up_no_other_request(gateway, monkeypatch):
+    encode, entered, answered = gateway.service.text.encode, threading.Event(), threading.Event()
+
+    def slow_encode(text, **options):
+        entered.set()
+        assert answered.wait(30)
+        return encode(text, **options)
+
+    monkeypatch.setattr(gateway.service.text, "encode", slow_encode)
+    long = asyncio.create_task(gateway.complete("word " * 1000))
+    await until(entered.is_set)
+    assert (await gateway.complete([5])).status_code == 200
+    answered.set()
+    assert (await long).status_code == 200
 
 
 async def test_a_workers_refusal_is_a_400_even_for_a_stream(gateway, decode):

@@ -55,6 +55,17 @@ async def test_workers_come_and_go_with_dns(start_gateway, start_worker, decode,
     assert (await gateway.complete("a")).status_code == 200
 
 
+async def test_a_worker_with_two_addresses_counts_once(start_gateway, start_worker, decode):
+    twin = await start_worker("decode")
+    twin.announce = decode.announce
+    gateway = await start_gateway(decode, twin)
+    await gateway.complete("a")
+    [used] = [worker for worker in (decode, twin) if worker.received]
+    used.die()
+    assert (await gateway.complete("a")).status_code == 200
+    assert all(len(worker.got(Generate)) == 1 for worker in (decode, twin))
+
+
 async def test_a_worker_with_another_secret_is_not_used_and_the_log_says_why(start_gateway, start_worker, caplog):
     stranger = await start_worker("decode", secret="another")
     gateway = await start_gateway(workers=[stranger.address])

@@ -111,6 +111,17 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(folder):
     assert sampling(temperature=0, top_p=1, top_k=0, max_tokens=99) == (0, 1, 0, 99, {2, 7, 8})
 
 
+def test_without_a_generation_config_end_tokens_come_from_the_text_model(folder):
+    (folder / "config.json").write_text(json.dumps({"eos_token_id": None, "text_config": {"eos_token_id": 0}}))
+    assert ModelText(folder).eos_ids == {0, 2}
+
+
+def test_a_default_that_is_out_of_range_fails_at_start(folder):
+    (folder / "generation_config.json").write_text('{"top_p": 90}')
+    with pytest.raises(SetupError, match=r"generation_config\.json.*top_p"):
+        ModelText(folder)
+
+
 def test_a_chat_template_is_text_or_a_file(folder):
     template = "{% for message in messages %}\n{{ message.content }}{{ eos_token }}{% endfor %}\n"
     (folder / "mine.txt").write_bytes(template.replace("\n", "\r\n").encode("utf-8-sig"))

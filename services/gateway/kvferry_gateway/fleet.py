@@ -119,8 +119,10 @@ class Fleet:
                 announce = await connection.receive()
             if not isinstance(announce, Announce):
                 raise wire.WireError("it did not announce itself")
-            if announce.worker_id not in self.workers:  # one worker may have several addresses
+            if announce.worker_id not in self.workers:
                 await self._use(Worker(connection, announce, *address))
+        while announce.worker_id in self.workers:  # it has several addresses, and another is in use
+            await asyncio.sleep(RESOLVE_SECONDS)
 
     async def _use(self, worker: Worker) -> None:
         worker_id, role, fingerprint = worker.announce.worker_id, worker.announce.role, worker.announce.fingerprint

@@ -1,4 +1,7 @@
-"""Starts the gateway, and serves until SIGTERM or SIGINT."""
+"""Starts the gateway, and serves until SIGTERM or SIGINT.
+
+It then finishes the requests that it has, however long they take: the deadline belongs to whoever sent the signal.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,6 @@ from kvferry_protocol.logs import configure_logging, log
 from kvferry_protocol.model_files import model_folder
 from kvferry_protocol.settings import GatewaySettings
 
-SHUTDOWN_SECONDS = 25  # within the 30 s that Kubernetes allows by default
 KEEP_ALIVE_SECONDS = 120  # longer than proxies keep an idle connection, so that they close it and not we
 
 
@@ -56,7 +58,6 @@ def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     return service, uvicorn.Server(config)
 

@@ -5,14 +5,39 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerFast
 
 from kvferry_gateway.errors import ApiError, too_long
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
+
+
+class _EndTokens(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        return frozenset([self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or ())
+
+
+class _ModelConfig(_EndTokens):
+    text_config: _EndTokens | None = None
+
+
+class GenerationConfig(_EndTokens):
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
+    top_k: int = 0
+    max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    repetition_penalty: float = 1.0
+    min_p: float = 0.0
+
+
+Config = TypeVar("Config", bound=_EndTokens)
 
 
 class ModelText:
@@ -30,23 +55,12 @@ class ModelText:
             self._wrapper.chat_template = _read_template(chat_template)
         self._check_template()
 
-        config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
-        eos: int | list[int] = next(
-            (ids for part in (generation, config, config.get("text_config", {})) if (ids := part.get("eos_token_id"))),
-            [],
-        )
-        self.eos_ids: frozenset[int] = frozenset(
-            token
-            for token in (*(eos if isinstance(eos, list) else [eos]), self._wrapper.eos_token_id)
-            if token is not None
-        )
-        self.temperature: float = generation.get("temperature", 1.0)
-        self.top_p: float = generation.get("top_p", 1.0)
-        self.top_k: int = generation.get("top_k", 0)
-        self.max_tokens: int | None = generation.get("max_new_tokens")
-        for name, neutral in (("repetition_penalty", 1), ("min_p", 0)):
-            if generation.get(name, neutral) != neutral:
-                log.warning("the model's generation config sets %s, which kvferry does not apply", name)
+        self.defaults = defaults = _read_config(folder / "generation_config.json", GenerationConfig)
+        config = _read_config(folder / "config.json", _ModelConfig)
+        eos = defaults.eos_ids or config.eos_ids or (config.text_config or config).eos_ids
+        self.eos_ids = eos | _EndTokens(self._wrapper.eos_token_id).eos_ids
+        if defaults.repetition_penalty != 1 or defaults.min_p:
+            log.warning("the model's generation config sets repetition_penalty or min_p, which kvferry does not apply")
 
     def render(self, messages: list[dict[str, Any]]) -> str:
         if not self._wrapper.chat_template:
@@ -79,11 +93,10 @@ def _read_template(template: str) -> str:
         raise SetupError(f"--chat-template is neither a Jinja template nor a readable file: {error}") from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    """The fields that are set, or none if the file is absent."""
-    if not path.is_file():
-        return {}
+def _read_config(path: Path, kind: type[Config]) -> Config:
+    """Absent files and null fields give defaults. Ranges are checked here, since a worker would drop the connection."""
     try:
-        return {name: value for name, value in json.loads(path.read_bytes()).items() if value is not None}
-    except ValueError as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from error
+        fields = json.loads(path.read_bytes()) if path.is_file() else {}
+        return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise SetupError(f"cannot use {path}: {error}") from error

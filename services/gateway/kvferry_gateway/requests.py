@@ -114,11 +114,11 @@ class Body(msgspec.Struct, kw_only=True):
                 + (f"the answer may have {asked}; shorten it or lower max_tokens" if asked else "leaves no room"),
                 self.prompt_field,
             )
-        temperature = text.temperature if self.temperature is None else self.temperature
-        top_p = text.top_p if self.top_p is None else self.top_p
-        top_k = text.top_k if self.top_k is None else self.top_k
+        temperature = text.defaults.temperature if self.temperature is None else self.temperature
+        top_p = text.defaults.top_p if self.top_p is None else self.top_p
+        top_k = text.defaults.top_k if self.top_k is None else self.top_k
         return Sampling(
-            max_tokens=asked or min(room, self.default_max_tokens or room, text.max_tokens or room),
+            max_tokens=asked or min(room, self.default_max_tokens or room, text.defaults.max_new_tokens or room),
             seed=secrets.randbits(63) if self.seed is None else self.seed % 2**63,
             temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 else temperature,
             top_p=top_p or 1.0,
