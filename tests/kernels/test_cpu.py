@@ -148,7 +148,7 @@ def test_a_failed_recording_leaves_the_kernels_usable(kernels):
 
 def test_tensors_that_a_routine_would_misread_are_refused(kernels):
     weight, pages = kernels.pack(torch.eye(16)), torch.zeros(2, 1, 16, 16)
-    with pytest.raises(TypeError, match=r"torch\.int32 .* torch\.int64"):
+    with pytest.raises(TypeError, match=r"torch\.int32, .* torch\.int64"):
         kernels.embed(torch.tensor([1]), weight)
     with pytest.raises(ValueError, match="contiguous"):
         kernels.linear(torch.ones(16, 16).T, weight)

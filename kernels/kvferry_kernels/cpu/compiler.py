@@ -65,8 +65,9 @@ class Routine:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         self._hints = _hints(function)
-        self.parameters = _flatten(self._hints[2:])
-        self.arguments = struct.Struct("".join("f4x" if hint is float else "q" for hint in self.parameters))
+        hints = _flatten(self._hints[2:])
+        self.arguments = struct.Struct("".join("f4x" if hint is float else "q" for hint in hints))
+        self.pointers = [(index, hint.__metadata__[0]) for index, hint in enumerate(hints) if hint not in (int, float)]
         self._addresses: dict[torch.dtype, int] = {}
 
     def address(self, dtype: torch.dtype) -> int:

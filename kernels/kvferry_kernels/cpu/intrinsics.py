@@ -34,7 +34,7 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]],
     def decorate(emit: Callable[..., Any]) -> Any:
         def typer(_context: Any, *given: Any) -> Any:
             actual = [kind or other for kind, other in zip(parameters, given, strict=True)]
-            pointer = given[parameters.index(None)] if None in parameters else None
+            pointer: Any = given[parameters.index(None)] if None in parameters else None
 
             def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
                 value = emit(builder, pointer and pointer.dtype, *values)

@@ -17,7 +17,7 @@ _BLOCK_BYTES = 256 << 10  # of input rows, which should stay in a core's second-
 _FEWEST_BLOCK_ROWS = 4 * TILE_ROWS
 _TASK_PRODUCTS = 6 << 20  # about 0.15 ms
 _MEMORY_BOUND_ROWS = 8  # With fewer rows than this, a panel takes as long as with this many.
-_STREAM_AHEAD = 2048
+_STREAM_AHEAD = 1024  # elements
 
 
 class PackedWeight(NamedTuple):
@@ -48,10 +48,13 @@ def multiply_panels(
     runs = longs_at(address(workspace, 0))
     panel_size = weight.inputs * LANES
     right = Runs(weight.panels, runs, 1, LANES, panel_size)
+    # A few rows wait for memory, which serves one stream best. Many rows have time to fetch the next panels whole.
+    streaming = rows <= TILE_ROWS
     panel = first
     while panel < end:
-        count = min(TILE_VECTORS, end - panel)
-        set_run(runs, 0, panel * panel_size, weight.inputs, address(weight.panels, (panel + count) * panel_size))
+        count = 1 if streaming else min(TILE_VECTORS, end - panel)
+        ahead = panel * panel_size + (_STREAM_AHEAD if streaming else count * panel_size)
+        set_run(runs, 0, panel * panel_size, weight.inputs, address(weight.panels, ahead))
         column = panel * LANES
         multiply(Rows(at(out.data, column), out.stride), x, right, Rows(at(weight.bias, column), 0), rows, count)
         panel += count

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _REGION_BYTES = 64 << 20
 _ALIGNMENT = 64
 
@@ -26,11 +26,11 @@ class Arena:
 
     def take(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._free):
-            region = mmap.mmap(-1, max(size, _REGION_BYTES) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+            region = mmap.mmap(-1, max(size + -size % HUGE_PAGE, _REGION_BYTES) + HUGE_PAGE, mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
                 region.madvise(mmap.MADV_HUGEPAGE)
             whole = np.frombuffer(region, np.uint8)
-            self._free = whole[-whole.ctypes.data % _HUGE_PAGE :]
+            self._free = whole[-whole.ctypes.data % HUGE_PAGE :][: len(whole) - HUGE_PAGE]
         taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         return taken
 
@@ -46,27 +46,25 @@ class Scratch:
     """
 
     def __init__(self) -> None:
+        self.pages: set[int] = set()  # `address // HUGE_PAGE` of every byte of scratch memory, and of nothing else
         self._arena = Arena()
         self._buffers: list[NDArray[np.uint8]] = []
         self._users: dict[int, weakref.ref[Any]] = {}
-        self._addresses: set[int] = set()
 
     def begin_pass(self) -> None:
         self._users.clear()
 
-    def empty(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Tensor:
-        index = self._free_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+        index = self._free_buffer(math.prod(shape) * dtype.itemsize)
         array = np.ndarray(shape, dtype, self._buffers[index])
         self._users[index] = weakref.ref(array)  # It lives as long as any view of the tensor.
         return torch.from_numpy(array)
-
-    def holds(self, tensor: Tensor) -> bool:
-        return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize in self._addresses
 
     def _free_buffer(self, size: int) -> int:
         for index, buffer in enumerate(self._buffers):
             if len(buffer) >= size and (index not in self._users or self._users[index]() is None):
                 return index
-        self._buffers.append(self._arena.take(1 << size.bit_length()))
-        self._addresses.add(self._buffers[-1].ctypes.data)
+        buffer = self._arena.take(1 << size.bit_length())
+        self._buffers.append(buffer)
+        self.pages.update(range(buffer.ctypes.data // HUGE_PAGE, -(-(buffer.ctypes.data + len(buffer)) // HUGE_PAGE)))
         return len(self._buffers) - 1

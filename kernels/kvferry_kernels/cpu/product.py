@@ -24,7 +24,7 @@ RUN_WORDS = 3
 _AVX512 = "+avx512f" in CPU_FEATURES.split(",")
 TILE_ROWS = 6
 TILE_VECTORS = 4 if _AVX512 else 2
-_TILE_SUMS = 24 if _AVX512 else 6
+_WIDE_TILE_ROWS = 6 if _AVX512 else 2  # Taller tiles are one vector wide.
 
 _VECTOR = ir.VectorType(F32, LANES)
 _FLOATS, _LONGS = types.CPointer(types.float32), types.CPointer(types.int64)
@@ -57,6 +57,11 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
 
 def _load(builder: Any, pointer: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
+
+
+def _opaque(builder: Any, value: Any) -> Any:
+    """Keep `value` in a register of its own. LLVM would rather derive it again at each step of the loop."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
 
 
 def _load_stored(builder: Any, element: Any, pointer: Any) -> Any:
@@ -104,35 +109,36 @@ def _tile(
 ) -> None:
     """One register tile. For each row of a run, earlier tiles prefetched `fetched` bytes, and this does `fetching`."""
 
-    def place(pointer: Any, stride: Any, row: int, column: Any) -> Any:
-        return builder.gep(builder.gep(pointer, [builder.mul(stride, I64(row))]), [column])
+    def place(pointer: Any, stride: Any, index: int, column: Any) -> Any:
+        return builder.gep(builder.gep(pointer, [builder.mul(stride, I64(index))]), [column])
 
-    def add_products(sums: list[list[Any]], column: Any, right_row: Any) -> None:
-        loaded = [
-            _load_stored(builder, element, place(right_row, vector_stride, vector, I64(0)))
-            for vector in range(len(sums[0]))
-        ]
-        for row, row_sums in enumerate(sums):
-            factor = builder.insert_element(_VECTOR(None), builder.load(place(left, left_stride, row, column)), I32(0))
-            factor = _shuffle(builder, factor, factor, [0] * LANES)
-            for total, vector in zip(row_sums, loaded, strict=True):
-                builder.store(call(builder, "llvm.fmuladd.v16f32", _VECTOR, factor, vector, builder.load(total)), total)
+    def add_run(sums: list[list[Any]], left_rows: list[Any], start: Any, count: Any, ahead: Any) -> None:
+        width = len(sums[0])
+        with cgutils.for_range(builder, count) as step:
+            for line in range(0, width * LANES * element.bitwidth // 8, CACHE_LINE):
+                emit_prefetch(builder, builder.add(builder.add(ahead, builder.mul(step.index, fetching)), I64(line)))
+            offset = builder.mul(step.index, row_stride)
+            loaded = [_load_stored(builder, element, place(start, vector_stride, nth, offset)) for nth in range(width)]
+            for left_row, row_sums in zip(left_rows, sums, strict=True):
+                factor = builder.insert_element(
+                    _VECTOR(None), builder.load(builder.gep(left_row, [step.index])), I32(0)
+                )
+                factor = _shuffle(builder, factor, factor, [0] * LANES)
+                for total, vector in zip(row_sums, loaded, strict=True):
+                    added = call(builder, "llvm.fmuladd.v16f32", _VECTOR, factor, vector, builder.load(total))
+                    builder.store(added, total)
 
     def emit(height: int, width: int) -> None:
         sums = [[cgutils.alloca_once_value(builder, _VECTOR(None)) for _ in range(width)] for _ in range(height)]
-        first_column = cgutils.alloca_once_value(builder, I64(0))
+        columns_done = cgutils.alloca_once_value(builder, I64(0))
         with cgutils.for_range(builder, run_count) as run:
             words = builder.gep(runs, [builder.mul(run.index, I64(RUN_WORDS))])
             offset, count, ahead = (builder.load(builder.gep(words, [I64(word)])) for word in range(RUN_WORDS))
+            done = builder.load(columns_done)
+            left_rows = [_opaque(builder, place(left, left_stride, row, done)) for row in range(height)]
             ahead = builder.add(ahead, builder.mul(fetched, count))
-            with cgutils.for_range(builder, count) as step:
-                for line in range(0, width * LANES * element.bitwidth // 8, CACHE_LINE):
-                    emit_prefetch(
-                        builder, builder.add(builder.add(ahead, builder.mul(step.index, fetching)), I64(line))
-                    )
-                right_row = builder.gep(right, [builder.add(offset, builder.mul(step.index, row_stride))])
-                add_products(sums, builder.add(builder.load(first_column), step.index), right_row)
-            builder.store(builder.add(builder.load(first_column), count), first_column)
+            add_run(sums, left_rows, builder.gep(right, [offset]), count, ahead)
+            builder.store(builder.add(done, count), columns_done)
         for row, row_sums in enumerate(sums):
             for vector, total in enumerate(row_sums):
                 column = I64(vector * LANES)
@@ -141,7 +147,7 @@ def _tile(
                 builder.store(result, builder.bitcast(place(out, out_stride, row, column), _VECTOR.as_pointer()), 4)
 
     for height in range(1, TILE_ROWS + 1):
-        for width in (1, TILE_VECTORS) if height * TILE_VECTORS <= _TILE_SUMS else (1,):
+        for width in (1, TILE_VECTORS) if height <= _WIDE_TILE_ROWS else (1,):
             chosen = builder.icmp_signed("==", rows, I64(height)), builder.icmp_signed("==", vectors, I64(width))
             with builder.if_then(builder.and_(*chosen)):
                 emit(height, width)
@@ -152,7 +158,7 @@ def multiply(out: Rows, left: Rows, right: Runs, addend: Rows, rows: int, vector
     """Fill `rows` rows of `vectors` whole vectors. `addend` may be `out`, or one row with a stride of 0."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     height, taller = divmod(rows, tiles)  # Even heights: a low tile has too few sums to keep the multipliers busy.
-    wide = min(rows, TILE_ROWS) * TILE_VECTORS <= _TILE_SUMS
+    wide = min(rows, TILE_ROWS) <= _WIDE_TILE_ROWS
     vector_bytes = address(right.data, LANES) - address(right.data, 0)
     vector = 0
     while vector < vectors:

@@ -59,7 +59,7 @@ def rms_norm(tape: Tape, x: Tensor, weight: Tensor, eps: float, residual: Tensor
         raise ValueError(f"the weight or the residual does not fit an activation of shape {tuple(shape)}")
     rows, heads, size = shape[0], math.prod(shape[1:-1]), shape[-1]
     out = tape.empty(*shape)
-    added = Rows(None, 0) if residual is None else rows_of(residual)
+    added = (None, 0) if residual is None else rows_of(residual)
     tasks, each = split_work(rows, heads * size, _TASK_ELEMENTS)
     tape.add(_rms_norm, tasks, rows_of(out), rows_of(x), added, weight, eps, heads, size, rows, each)
     return out

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from numpy import float32, int32, int64, uint32
+from numpy import dtype, float32, int32, int64, uint32
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Longs, Routine, native
@@ -70,7 +70,7 @@ def _weight_above(scores: Floats, weights: Floats, size: int, floor: float32) ->
         part = float32(0)
         for token in range(start, min(size, start + _STRETCH)):
             part += weights[token] * float32(scores[token] > floor)
-        total += part
+        total += float(part)
     return total
 
 
@@ -135,7 +135,7 @@ def sample(tape: Tape, logits: Tensor, rows: SamplingRows) -> Tensor:
     count, size = logits.shape
     if size > _LARGEST_VOCABULARY:
         raise ValueError(f"a vocabulary may have {_LARGEST_VOCABULARY:,} tokens on a CPU, not {size:,}")
-    out = tape.empty(count, dtype=int32)
+    out = tape.empty(count, dtype=dtype(int32))
     settings = rows.temperature, rows.top_k, rows.top_p, rows.seed, rows.position
     tape.add(_sample, count, out, rows_of(logits), size, *settings)
     return out

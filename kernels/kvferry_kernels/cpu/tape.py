@@ -14,19 +14,20 @@ import torch
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Routine
-from kvferry_kernels.cpu.memory import Scratch
-from kvferry_kernels.cpu.product import Rows
+from kvferry_kernels.cpu.memory import HUGE_PAGE, Scratch
 
 CODE, TASKS, LENGTH, ARGUMENTS = range(4)
 _HEADER = struct.Struct("3q")
 _END = bytes(8)
+_FLOAT32 = np.dtype(np.float32)
 
 
-def rows_of(x: Tensor) -> Rows:
-    """An activation as routines take it."""
-    if not x.is_contiguous() and not x[0].is_contiguous():
-        raise ValueError(f"each row of an activation must be contiguous, but its strides are {x.stride()}")
-    return Rows(x, x.stride(0))
+def rows_of(x: Tensor) -> tuple[Tensor, int]:
+    """An activation as a routine's `Rows`."""
+    strides = x.stride()
+    if not x.is_contiguous() and strides[1:] != ((1,) if len(strides) == 2 else (x.shape[2], 1)):
+        raise ValueError(f"each row of an activation must be contiguous, but its strides are {strides}")
+    return x, strides[0]
 
 
 def split_work(items: int, item_cost: int, task_cost: int) -> tuple[int, int]:
@@ -36,7 +37,7 @@ def split_work(items: int, item_cost: int, task_cost: int) -> tuple[int, int]:
 
 
 class Tape:
-    """Keeps alive every tensor that it points to. Without a `scratch`, results get memory of their own."""
+    """Keeps alive what it points to outside `scratch`. Without a `scratch`, results get memory of their own."""
 
     def __init__(self, dtype: torch.dtype, cores: int, scratch: Scratch | None = None) -> None:
         self.dtype = dtype
@@ -44,28 +45,29 @@ class Tape:
         self.most_tasks = 0
         self.words = bytearray(_END)
         self._scratch = scratch
+        self._scratch_pages = scratch.pages if scratch else set()
         self._kept: list[Tensor] = []
 
-    def empty(self, *shape: int, dtype: type[np.generic] = np.float32) -> Tensor:
+    def empty(self, *shape: int, dtype: np.dtype[Any] = _FLOAT32) -> Tensor:
         return self._scratch.empty(shape, dtype) if self._scratch else torch.from_numpy(np.empty(shape, dtype))
 
     def add(self, routine: Routine, tasks: int, *arguments: Any) -> None:
         """Append a call. A pointer argument is a tensor or None."""
         if not tasks:
             return
-        values = [leaf for value in arguments for leaf in (value if isinstance(value, tuple) else (value,))]
-        for index, hint in enumerate(routine.parameters):
-            if hint is not int and hint is not float:
-                values[index] = self._point_to(values[index], hint.__metadata__[0] or self.dtype)
+        values: list[Any] = []
+        for argument in arguments:
+            values += argument if isinstance(argument, tuple) else (argument,)
+        for index, dtype in routine.pointers:
+            tensor = values[index]
+            if tensor is None:
+                values[index] = 0
+                continue
+            if tensor.dtype is not (dtype or self.dtype):
+                raise TypeError(f"expected a tensor of {dtype or self.dtype}, got one of {tensor.dtype}")
+            values[index] = address = tensor.data_ptr()
+            if address // HUGE_PAGE not in self._scratch_pages:
+                self._kept.append(tensor)
         header = _HEADER.pack(routine.address(self.dtype), tasks, ARGUMENTS + len(values))
         self.words[-len(_END) :] = header + routine.arguments.pack(*values) + _END
         self.most_tasks = max(self.most_tasks, tasks)
-
-    def _point_to(self, tensor: Tensor | None, dtype: torch.dtype) -> int:
-        if tensor is None:
-            return 0
-        if tensor.dtype is not dtype or not tensor.is_cpu:
-            raise TypeError(f"expected a tensor of {dtype} on the cpu, got one of {tensor.dtype} on {tensor.device}")
-        if not (self._scratch and self._scratch.holds(tensor)):
-            self._kept.append(tensor)
-        return tensor.data_ptr()
