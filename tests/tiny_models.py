@@ -1,6 +1,7 @@
 """Tiny random models, saved as real checkpoints with SmolLM2's tokenizer, and transformers' answers for them."""
 
 import random
+from copy import deepcopy
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -26,11 +27,13 @@ TINY = {
 def save_tiny_model(folder, model_type="llama", seed=0, **config):
     """Write a random model to `folder`, and return it."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config)).eval()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **deepcopy(TINY | config))).eval()
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # norms and biases start as constants, which would hide their misuse
-                parameter.add_(torch.randn_like(parameter) * 0.1)
+        for name, tensor in model.state_dict().items():
+            if (
+                tensor.dim() == 1 or "bias" in name
+            ):  # norms and biases start as constants, which would hide their misuse
+                tensor.add_(torch.randn_like(tensor) * 0.1)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     return model

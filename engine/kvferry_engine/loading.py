@@ -13,7 +13,7 @@ from kvferry_engine.cache.arena import Arena
 from kvferry_engine.cache.layout import Layout
 from kvferry_engine.memory import measure_memory
 from kvferry_engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
-from kvferry_engine.models.families import build_model, parse_config, read_config
+from kvferry_engine.models.families import build_model, parse_config, read_config, row_values
 from kvferry_engine.models.weights import Weights
 from kvferry_engine.runner import Runner
 from kvferry_engine.sizing import Sizes, StepLimits, describe_capacity, size_caches
@@ -55,6 +55,8 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     folder = model_folder(settings, weights=settings.load_format != "dummy")
     fields = read_config(folder, settings.hf_overrides)
     config = parse_config(fields)
+    if "quantization_config" in fields and settings.load_format != "dummy":
+        raise SetupError(f"{settings.model} has a quantization_config; only 16-bit and 32-bit weights are supported")
     checkpoint: Checkpoint = DummyCheckpoint() if settings.load_format == "dummy" else SafetensorsCheckpoint(folder)
     if kernels is None:
         stored = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
@@ -67,13 +69,13 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
 
     layout = Layout(model.stores, settings.page_size, kernels.dtype.itemsize)
     limits = (policy.on_cpu if device.place.type == "cpu" else policy.on_gpu).override(settings)
-    activation_bytes = 4 * (limits.tokens * model.row_values + 2 * limits.seats * config.vocab_size)
+    activation_bytes = 4 * (limits.tokens * row_values(config) + 2 * limits.seats * config.vocab_size)
     memory = measure_memory(settings, device, activation_bytes)
     sizes = size_caches(settings, layout, memory, limits.tokens, config.max_position_embeddings)
     log.info("%s", describe_capacity(layout, sizes, config.max_position_embeddings))
 
     arena = Arena(layout, sizes.blocks, limits.seats, sizes.max_model_len, device)
-    model.bind(arena.layer_views(kernels), sizes.max_model_len)
+    model.bind(arena.layer_views(kernels))
     runner = Runner(model, arena, kernels, device, limits.tokens, eager=settings.enforce_eager)
     runner.warm_up()
     identity = (checkpoint.identity(), fields, str(kernels.dtype), layout.page_size, kernels.layout, LAYOUT_VERSION)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from kvferry_engine.cache.arena import Arena
-from kvferry_engine.models.decoder import Decoder
+from kvferry_engine.models.decoder import Decoder, Tail
 from kvferry_engine.request import Request
 from kvferry_engine.scheduler import SHORT_EXTENSION, Step
 from kvferry_kernels.devices import Device
@@ -27,6 +27,10 @@ from kvferry_kernels.interface import Batch, Kernels, SamplingRows
 
 def _tensor(values: object, dtype: type = np.int32) -> Tensor:
     return torch.from_numpy(np.array(values, dtype))
+
+
+def _single_rows(positions: Tensor, seats: Tensor) -> Batch:
+    return Batch(positions, seats, len(seats), seats.new_full((1,), len(seats)), 0)
 
 
 @dataclass(slots=True)
@@ -51,10 +55,9 @@ class Runner:
         self._most_captured = 0 if eager else kernels.captured_rows(min(seats + SHORT_EXTENSION, step_tokens))
         most_rows = max(step_tokens, self._most_captured)
         self._rows = torch.zeros((3, -(-most_rows // 16) * 16), dtype=torch.int32, device=device.place)
-        self._no_chunks = self._rows.new_zeros(1)
         self._captured: dict[int, Callable[[], Tensor]] = {}
         self._sample_index: dict[Request, int] = {}  # in the last step submitted
-        self._samples = self._no_chunks  # of the last step launched
+        self._samples = self._rows.new_zeros(0)  # of the last step launched
         self._launcher = ThreadPoolExecutor(1, "device")
         self._collector = ThreadPoolExecutor(1, "results")
 
@@ -155,13 +158,15 @@ class Runner:
         batch = Batch(positions, seats, inputs.single_rows, starts, max(inputs.chunk_lengths, default=0))
         if not sampled:
             return self._kernels.run(partial(self._model.fill, tokens, batch))
-        return self._kernels.run(partial(self._model.logits, tokens, batch, upload(_tensor(sampled))))
+        indices = upload(_tensor(sampled))
+        tail = Tail(indices, _single_rows(positions[indices], seats[indices]))
+        return self._kernels.run(partial(self._model.logits, tokens, batch, tail))
 
     def _capture(self, rows: int) -> Callable[[], Tensor]:
         if rows not in self._captured:
             tokens, positions, seats = self._rows[:, :rows]
-            batch = Batch(positions, seats, rows, self._no_chunks.new_full((1,), rows), 0)
-            self._captured[rows] = self._kernels.capture(partial(self._model.logits, tokens, batch, None))
+            forward = partial(self._model.logits, tokens, _single_rows(positions, seats))
+            self._captured[rows] = self._kernels.capture(forward)
         return self._captured[rows]
 
     def _warm_up(self) -> None:

@@ -17,7 +17,17 @@ import torch
 from torch import Tensor
 
 Weight = TypeVar("Weight")
-Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class ClampedSwiglu:
+    """gpt-oss's gate: `g * sigmoid(alpha * g) * (u + 1)`, with g at most `limit` and u within it either way."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh"] | ClampedSwiglu
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +67,35 @@ class Attend:
     sinks: Tensor | None = None  # [heads] float32: a score that joins each softmax and has no value
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Rope:
+    """Position p turns pair i of a head by `float32(p) * frequencies[i]`, and scales it by `magnitude`."""
+
+    frequencies: Tensor  # [head_dim / 2] float32, on the device
+    magnitude: float = 1.0
+    growth: float = 0.0  # Llama 4's attention temperature: also scale by 1 + growth * ln(1 + (p + 1) // period)
+    period: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    """Takes each row's `top_k` largest logits, largest first and the lower expert on a tie, and gives each a share."""
+
+    top_k: int
+    shares: Literal["softmax", "sigmoid"]  # the softmax is over the chosen logits alone
+    scales: Tensor | None = None  # [experts] float32: multiplies an expert's share
+
+
+@dataclass(frozen=True, slots=True)
+class Experts(Generic[Weight]):
+    """Each expert is `down(gated(gate_up(x)))`, with the gate in the first half of `gate_up`'s outputs."""
+
+    gate_up: Weight  # both from `Kernels.pack` of a stack of matrices
+    down: Weight
+    activation: Activation
+    shares_scale_input: bool = False  # a share multiplies its expert's input, and not its output
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingRows:
     """How to sample each row of logits. Every field is `[rows]`."""
@@ -79,7 +118,10 @@ class Kernels(ABC, Generic[Weight]):
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
-        """Take an `[outputs, inputs]` matrix of any float dtype on the host, in whatever form `linear` reads best."""
+        """Take an `[outputs, inputs]` matrix of any float dtype on the host, in whatever form `linear` reads best.
+
+        An `[experts, outputs, inputs]` stack, with `[experts, outputs]` biases, is packed for `experts` instead.
+        """
 
     @abstractmethod
     def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
@@ -101,19 +143,43 @@ class Kernels(ABC, Generic[Weight]):
         """
 
     @abstractmethod
-    def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
-        """Rotate `q` in place, and store rotated `k` and plain `v` in the cache. Each is `[rows, heads, head_dim]`.
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        """`(x + y) * scale`, or `x * scale`, of `[rows, size]`."""
 
-        `cos_sin` is float32 `[positions, head_dim]`: cosines, then sines. Element i pairs with i + head_dim / 2.
-        """
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Replace `[rows, size]` by `cap * tanh(x / cap)`."""
+
+    @abstractmethod
+    def rotation(self, positions: Tensor, rope: Rope) -> Tensor:
+        """Float32 `[rows, head_dim]`: each row's scaled cosines, then its sines. Positions run to tens of millions."""
+
+    @abstractmethod
+    def rotate(self, q: Tensor, cos_sin: Tensor) -> None:
+        """Rotate `[rows, heads, head_dim]` in place by a `rotation`. Element i pairs with i + head_dim / 2."""
+
+    @abstractmethod
+    def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
+        """`rotate` q, and store rotated `k` and plain `v` in the cache. Each is `[rows, heads, head_dim]`."""
 
     @abstractmethod
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
         """`[rows, heads, head_dim]` to `[rows, heads * head_dim]`, reading pages in place. Padding rows give zeros."""
 
     @abstractmethod
-    def gated(self, x: Tensor, activation: Activation) -> Tensor:
-        """`activation(gate) * up`, where gate and up are the two halves of each row."""
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        """`activation(gate) * up`, of `[rows, size]`."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        """From `[rows, experts]`, the chosen experts (int32) and their shares (float32), each `[rows, top_k]`.
+
+        Whatever the logits hold, NaN included, every choice names an expert that exists.
+        """
+
+    @abstractmethod
+    def experts(self, x: Tensor, experts: Experts[Weight], chosen: Tensor, shares: Tensor) -> Tensor:
+        """For each row, the sum of its chosen experts' outputs by their shares. Reads no expert that no row chose."""
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:

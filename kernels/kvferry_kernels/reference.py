@@ -8,14 +8,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvferry_kernels.interface import Activation, Attend, Batch, Kernels, PagedKV, SamplingRows
+from kvferry_kernels.interface import (
+    Activation,
+    Attend,
+    Batch,
+    ClampedSwiglu,
+    Experts,
+    Kernels,
+    PagedKV,
+    Rope,
+    Router,
+    SamplingRows,
+)
 
 _WORD = 0xFFFFFFFF
 
 
 @dataclass(frozen=True, slots=True)
 class DenseWeight:
-    matrix: Tensor  # [outputs, inputs]
+    matrix: Tensor  # [outputs, inputs], or a stack of them
     bias: Tensor | None
 
 
@@ -33,6 +44,11 @@ def gumbel(seed: Tensor, position: Tensor, token: Tensor) -> Tensor:
     bits = _mix(_mix(token ^ low) ^ high)
     uniform = ((bits >> 9).float() + 0.5) * 2.0**-23
     return -torch.log(-torch.log(uniform))
+
+
+def _rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
+    (first, second), (cos, sin) = x.float().chunk(2, -1), cos_sin.unsqueeze(1).chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
 
 
 class ReferenceKernels(Kernels[DenseWeight]):
@@ -57,18 +73,26 @@ class ReferenceKernels(Kernels[DenseWeight]):
         total = (x if residual is None else residual.add_(x)).float()
         return (total * torch.rsqrt(total.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        return ((x.float() if y is None else x.float() + y) * scale).to(x.dtype)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.copy_(torch.tanh(x.float() / cap) * cap)
+
+    def rotation(self, positions: Tensor, rope: Rope) -> Tensor:
+        angles = torch.outer(positions.float(), rope.frequencies)
+        scales = rope.magnitude * (1 + rope.growth * torch.log1p(((positions + 1) // rope.period).float()))
+        return torch.cat((angles.cos(), angles.sin()), -1) * scales.unsqueeze(1)
+
+    def rotate(self, q: Tensor, cos_sin: Tensor) -> None:
+        q.copy_(_rotated(q, cos_sin))
+
     def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
-        cos, sin = cos_sin[batch.positions].unsqueeze(1).chunk(2, -1)
-
-        def rotate(x: Tensor) -> Tensor:
-            first, second = x.float().chunk(2, -1)
-            return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
-
-        q.copy_(rotate(q))
+        q.copy_(_rotated(q, cos_sin))
         real = batch.seats >= 0
         positions, page_size = batch.positions[real], cache.keys.shape[2]
         blocks = cache.table[batch.seats[real], positions // page_size]
-        cache.keys[blocks, :, positions % page_size] = rotate(k)[real].to(cache.keys.dtype)
+        cache.keys[blocks, :, positions % page_size] = _rotated(k, cos_sin)[real].to(cache.keys.dtype)
         cache.values[blocks, :, positions % page_size] = v[real].to(cache.values.dtype)
 
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
@@ -88,10 +112,34 @@ class ReferenceKernels(Kernels[DenseWeight]):
             out[row] = torch.einsum("hgt,thd->hgd", scores.softmax(-1)[..., : len(seen)], values).flatten(0, 1)
         return out.flatten(1)
 
-    def gated(self, x: Tensor, activation: Activation) -> Tensor:
-        gate, up = x.float().chunk(2, -1)
-        gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
-        return (gate * up).to(x.dtype)
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        g, u = gate.float(), up.float()
+        if isinstance(activation, ClampedSwiglu):
+            g, u = g.clamp(max=activation.limit), u.clamp(-activation.limit, activation.limit) + 1
+            g = g * torch.sigmoid(activation.alpha * g)
+        else:
+            g = functional.silu(g) if activation == "silu" else functional.gelu(g, approximate="tanh")
+        return (g * u).to(gate.dtype)
+
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        scores, chosen = (part[:, : router.top_k] for part in logits.float().sort(descending=True, stable=True))
+        shares = scores.softmax(-1) if router.shares == "softmax" else scores.sigmoid()
+        return chosen.int(), shares if router.scales is None else shares * router.scales[chosen]
+
+    def experts(self, x: Tensor, experts: Experts[DenseWeight], chosen: Tensor, shares: Tensor) -> Tensor:
+        def project(x: Tensor, weight: DenseWeight, expert: int) -> Tensor:
+            bias = None if weight.bias is None else weight.bias[expert].float()
+            return functional.linear(x, weight.matrix[expert].float(), bias)
+
+        out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            share = shares[rows, ranks].unsqueeze(1)
+            before, after = (share, 1) if experts.shares_scale_input else (1, share)
+            gate, up = project(x[rows].float() * before, experts.gate_up, expert).chunk(2, -1)
+            inner = ReferenceKernels.gated(self, gate, up, experts.activation)
+            out.index_add_(0, rows, project(inner, experts.down, expert) * after)
+        return out.to(x.dtype)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)

@@ -17,9 +17,14 @@ from torch import Tensor
 
 from kvferry_protocol.errors import SetupError
 
+# A multimodal checkpoint keeps its text model under `language_model.` or `model.language_model.`.
+_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+
 
 class Checkpoint(Protocol):
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def has(self, name: str) -> bool: ...
 
     def identity(self) -> str:
         """Equal for equal weights, wherever they are stored."""
@@ -33,21 +38,26 @@ class SafetensorsCheckpoint:
                 set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
             )
             self._paths = [folder / name for name in sorted(names)]
-            self._path_of = {name: path for path in self._paths for name in safe_open(path, "pt").keys()}  # noqa: SIM118
+            stored = [(path, name) for path in self._paths for name in safe_open(path, "pt").keys()]  # noqa: SIM118
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise SetupError(f"could not read safetensors weights in {folder}: {error}") from error
+        self._where = {_TEXT_MODEL.sub("", name): (path, name) for path, name in stored}
         self._digests = ThreadPoolExecutor(thread_name_prefix="digest").map(_digest, self._paths)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._path_of:
+        if name not in self._where:
             raise SetupError(f"the checkpoint has no tensor {name}, which its config calls for")
         # The file is mapped only while its tensor lives, so that loading never holds the weights twice.
-        tensor = safe_open(self._path_of[name], "pt").get_tensor(name)
+        path, stored_name = self._where[name]
+        tensor = safe_open(path, "pt").get_tensor(stored_name)
         if tensor.shape != shape:
             raise SetupError(f"the checkpoint's {name} is {list(tensor.shape)}, but its config makes it {list(shape)}")
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise SetupError(f"the checkpoint's {name} is {tensor.dtype}; quantized weights are not supported")
         return tensor
+
+    def has(self, name: str) -> bool:
+        return name in self._where
 
     def identity(self) -> str:
         return ",".join(self._digests)
@@ -73,7 +83,10 @@ class DummyCheckpoint:
         size = torch.Size(shape).numel()
         noise = self._noise.roll(zlib.crc32(name.encode()))[:size]
         values = noise.repeat(-(-size // len(noise)))[:size].view(shape)
-        return values + 1 if "norm" in name else values
+        return values + 1 if "norm" in name or name.endswith(("scale", "scalar")) else values
+
+    def has(self, name: str) -> bool:
+        return False
 
     def identity(self) -> str:
         return "dummy"

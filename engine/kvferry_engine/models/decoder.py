@@ -1,66 +1,106 @@
-"""A decoder-only transformer: the loop that every family runs its layers in."""
+"""A decoder-only transformer: the loop that every family runs its layers in.
+
+Once the last layer that stores KV has done so, nothing more matters for a row that is not sampled. A pass that fills
+pages ends there, and one that samples goes on with the sampled rows alone.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from kvferry_engine.cache.layout import LayerCache
-from kvferry_engine.models.layers import Attention, Norm
-from kvferry_kernels.interface import Batch, Kernels, PagedKV
+from kvferry_engine.models.attention import Attention
+from kvferry_engine.models.layers import Norm
+from kvferry_engine.models.stream import Stream
+from kvferry_engine.models.weights import Weights
+from kvferry_kernels.interface import Batch, PagedKV
 
 
-@dataclass(frozen=True, slots=True)
+class Tail(NamedTuple):
+    """The rows of a step that are sampled, and a batch of them alone."""
+
+    rows: Tensor
+    batch: Batch
+
+
+@dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
     mlp: Callable[[Tensor], Tensor]
 
-    def store(self, x: Tensor | None, residual: Tensor, batch: Batch) -> Tensor:
-        """The first half: add the last layer's output `x` to the residual, write KV, and return the queries."""
-        normed = self.attention_norm(residual) if x is None else self.attention_norm(x, residual)
-        return self.attention.store(normed, batch)
+    @staticmethod
+    def load(
+        weights: Weights, config: PreTrainedConfig, attention: Attention, mlp: Callable[[Tensor], Tensor]
+    ) -> Layer:
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        before, after = (
+            Norm.load(weights / name, hidden, eps) for name in ("input_layernorm", "post_attention_layernorm")
+        )
+        return Layer(before, attention, after, mlp)
 
-    def finish(self, q: Tensor, residual: Tensor, batch: Batch) -> Tensor:
-        return self.mlp(self.mlp_norm(self.attention.read(q, batch), residual))
+    def store(self, update: Tensor | None, stream: Stream) -> Tensor:
+        """The first half: add the last layer's `update` to the residual, write KV, and return the queries."""
+        return self.attention.store(stream.normed(self.attention_norm, update), stream)
+
+    def finish(self, q: Tensor, stream: Stream) -> Tensor | None:
+        """The second half. Returns what is still to be added to the residual."""
+        return self.mlp(stream.normed(self.mlp_norm, self.attention.read(q, stream)))
 
 
-@dataclass(frozen=True, slots=True)
 class Decoder:
-    kernels: Kernels[Any]
-    embedding: Any
-    layers: Sequence[Layer]
-    norm: Norm
-    head: Any
-    row_values: int  # about the most activations that one row of a step has alive at once
+    def __init__(
+        self, weights: Weights, config: PreTrainedConfig, layers: Sequence[Layer], norm: Norm | None = None
+    ) -> None:
+        hidden, vocab_size = config.hidden_size, config.vocab_size
+        self.kernels = weights.kernels
+        self._layers = layers
+        self._storing = [layer.attention for layer in layers if not layer.attention.shares]  # always the first layers
+        self._norm = norm or Norm.load(weights / "model.norm", hidden, config.rms_norm_eps)
+        self._embedding = weights.linear(hidden, {"model.embed_tokens": vocab_size})
+        tied = config.tie_word_embeddings and not weights.checkpoint.has("lm_head.weight")
+        self._head = self._embedding if tied else weights.linear(hidden, {"lm_head": vocab_size})
+        self._logit_cap = getattr(config, "final_logit_softcapping", None)
 
     @property
     def stores(self) -> list[LayerCache]:
-        return [layer.attention.stores for layer in self.layers]
+        return [attention.kind for attention in self._storing]
 
-    def bind(self, caches: Sequence[PagedKV], max_model_len: int) -> None:
+    def bind(self, caches: Sequence[PagedKV]) -> None:
         """Give each entry of `stores` its cache."""
-        ropes = {layer.attention.rope for layer in self.layers}
-        tables = {rope: rope.table(max_model_len).to(self.kernels.device) for rope in ropes}
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer.attention.cache, layer.attention.cos_sin = cache, tables[layer.attention.rope]
+        for attention, cache in zip(self._storing, caches, strict=True):
+            attention.cache = cache
 
     def fill(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """Write the rows' KV, and compute nothing that comes after it. The result means nothing."""
-        return self._store(tokens, batch)[0]
+        """Write the rows' KV. The result means nothing."""
+        return self._store(self.begin(tokens, batch))
 
-    def logits(self, tokens: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
-        """Write the rows' KV, and return the logits of `rows`, or of every row."""
-        q, residual = self._store(tokens, batch)
-        x = self.norm(self.layers[-1].finish(q, residual, batch), residual)
-        return self.kernels.linear(x if rows is None else self.kernels.take_rows(x, rows), self.head)
+    def logits(self, tokens: Tensor, batch: Batch, tail: Tail | None = None) -> Tensor:
+        """Write the rows' KV, and return the logits of the `tail`, or of every row."""
+        stream = self.begin(tokens, batch)
+        q = self._store(stream)
+        if tail:
+            q = self.kernels.take_rows(q.flatten(1), tail.rows).view(-1, *q.shape[1:])
+            stream = stream.narrowed(*tail)
+        update = self._layers[len(self._storing) - 1].finish(q, stream)
+        for layer in self._layers[len(self._storing) :]:
+            update = layer.finish(layer.store(update, stream), stream)
+        logits = self.kernels.linear(stream.normed(self._norm, update), self._head)
+        if self._logit_cap:
+            self.kernels.soft_cap(logits, self._logit_cap)
+        return logits
 
-    def _store(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        residual, x = self.kernels.embed(tokens, self.embedding), None
-        for layer in self.layers[:-1]:
-            x = layer.finish(layer.store(x, residual, batch), residual, batch)
-        return self.layers[-1].store(x, residual, batch), residual
+    def begin(self, tokens: Tensor, batch: Batch) -> Stream:
+        return Stream(self.kernels, batch, self.kernels.embed(tokens, self._embedding))
+
+    def _store(self, stream: Stream) -> Tensor:
+        update = None
+        for layer in self._layers[: len(self._storing) - 1]:
+            update = layer.finish(layer.store(update, stream), stream)
+        return self._layers[len(self._storing) - 1].store(update, stream)

@@ -4,36 +4,72 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
-from kvferry_engine.models import llama
+from kvferry_engine.models import gemma3, gemma4, gpt_oss, llama, llama4
 from kvferry_engine.models.decoder import Decoder
 from kvferry_engine.models.weights import Weights
 from kvferry_protocol.errors import SetupError
 
-FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], Decoder]] = {"llama": llama.build}
+FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], Decoder]] = {
+    "gemma3_text": gemma3.build,
+    "gemma4_text": gemma4.build,
+    "gpt_oss": gpt_oss.build,
+    "llama": llama.build,
+    "llama4_text": llama4.build,
+    "ministral": llama.build,
+    "mistral": llama.build,
+}
+_MULTIMODAL = ("gemma3", "gemma4", "llama4", "mistral3")  # served by the text model inside them
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The fields of config.json. An override goes to a multimodal model's `text_config` too."""
     try:
-        return {**json.loads((folder / "config.json").read_bytes()), **overrides}
+        fields = {**json.loads((folder / "config.json").read_bytes())}
+        if "text_config" not in fields:
+            return fields | overrides
+        own = {name: value for name, value in overrides.items() if name != "text_config"}
+        return fields | own | {"text_config": fields["text_config"] | own | overrides.get("text_config", {})}
     except (ValueError, TypeError) as error:
         raise SetupError(f"{folder / 'config.json'} is not a JSON object: {error}") from error
 
 
 def parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
-    if fields.get("model_type") not in list(FAMILIES):
-        raise SetupError(f"model_type {fields.get('model_type')!r} is not supported; these are: {', '.join(FAMILIES)}")
+    """The text model's config, with transformers' defaults."""
+    _check_supported(fields.get("model_type"), [*FAMILIES, *_MULTIMODAL])
     try:
-        return AutoConfig.for_model(
-            **json.loads(json.dumps(fields))
-        )  # a copy, since transformers edits what it is given
+        whole = AutoConfig.for_model(**deepcopy(fields))
     except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
         raise SetupError(f"the model's config is not valid: {error}") from error
+    config = whole.get_text_config()
+    _check_supported(config.model_type, [*FAMILIES])
+    config.tie_word_embeddings = config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)
+    config.dtype = config.dtype or whole.dtype
+    return config
+
+
+def row_values(config: PreTrainedConfig) -> int:
+    """A generous count of the activations that one row of a step has alive at once."""
+
+    def field(*names: str) -> int:
+        return max(getattr(config, name, 0) or 0 for name in names)
+
+    experts = field("num_experts_per_tok", "top_k_experts")
+    inner = field("intermediate_size", "intermediate_size_mlp") * (1 + field("use_double_wide_mlp"))
+    per_expert = config.hidden_size + 3 * (field("moe_intermediate_size") or config.intermediate_size)
+    layer_inputs = config.num_hidden_layers * field("hidden_size_per_layer_input")
+    return 12 * config.hidden_size + 3 * inner + experts * per_expert + 4 * layer_inputs
+
+
+def _check_supported(model_type: object, supported: list[str]) -> None:
+    if model_type not in supported:
+        raise SetupError(f"model_type {model_type!r} is not supported; these are: {', '.join(sorted(supported))}")
 
 
 def build_model(config: PreTrainedConfig, weights: Weights) -> Decoder:

@@ -1,61 +1,64 @@
-"""The layers that families share."""
+"""The norms and feed-forward layers that families share."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
-from kvferry_engine.cache.layout import LayerCache
-from kvferry_engine.models.rope import Rope
 from kvferry_engine.models.weights import Weights
-from kvferry_kernels.interface import Activation, Attend, Batch, Kernels, PagedKV
+from kvferry_kernels.interface import Activation, Experts, Kernels, Router
 from kvferry_protocol.errors import SetupError
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
+def activation_named(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise SetupError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+@dataclass(frozen=True, slots=True)
 class Norm:
-    def __init__(self, weights: Weights, size: int, eps: float) -> None:
-        self._kernels, self._scale, self._eps = weights.kernels, weights.vector("weight", size), eps
+    kernels: Kernels[Any]
+    scale: Tensor
+    eps: float
+
+    @classmethod
+    def load(cls, weights: Weights, size: int, eps: float, offset: float = 0) -> Self:
+        return cls(weights.kernels, weights.vector("weight", size) + offset, eps)
+
+    @classmethod
+    def unscaled(cls, kernels: Kernels[Any], size: int, eps: float) -> Self:
+        return cls(kernels, torch.ones(size, device=kernels.device), eps)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._kernels.rms_norm(x, self._scale, self._eps, residual)
+        return self.kernels.rms_norm(x, self.scale, self.eps, residual)
 
 
 class GatedMlp:
     def __init__(self, weights: Weights, hidden: int, inner: int, activation: str, *, bias: bool = False) -> None:
-        if activation not in _ACTIVATIONS:
-            raise SetupError(f"the activation {activation!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
-        self._kernels, self._activation = weights.kernels, _ACTIVATIONS[activation]
-        self._gate_up = weights.linear(hidden, bias=bias, gate_proj=inner, up_proj=inner)
-        self._down = weights.linear(inner, bias=bias, down_proj=hidden)
+        self._kernels, self._activation, self._inner = weights.kernels, activation_named(activation), inner
+        self._gate_up = weights.linear(hidden, {"gate_proj": inner, "up_proj": inner}, bias=bias)
+        self._down = weights.linear(inner, {"down_proj": hidden}, bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        kernels = self._kernels
-        return kernels.linear(kernels.gated(kernels.linear(x, self._gate_up), self._activation), self._down)
+        gate, up = self._kernels.linear(x, self._gate_up).split_with_sizes((self._inner, self._inner), 1)
+        return self._kernels.linear(self._kernels.gated(gate, up, self._activation), self._down)
 
 
-@dataclass(slots=True, eq=False)
-class Attention:
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """A mixture of experts."""
+
     kernels: Kernels[Any]
-    qkv: Any
-    output: Any
-    heads: int
-    stores: LayerCache
-    rope: Rope
-    attend: Attend
-    cache: PagedKV = field(init=False)  # these two are set once the cache is sized
-    cos_sin: Tensor = field(init=False)
+    scorer: Any  # the matrix that gives each expert's logit
+    router: Router
+    experts: Experts[Any]
 
-    def store(self, x: Tensor, batch: Batch) -> Tensor:
-        """Write the rows' keys and values, and return their queries."""
-        kv_heads = self.stores.kv_heads
-        qkv = self.kernels.linear(x, self.qkv).view(len(x), -1, self.stores.head_dim)
-        q, k, v = qkv.split_with_sizes((self.heads, kv_heads, kv_heads), 1)
-        self.kernels.rope_and_store(q, k, v, self.cos_sin, self.cache, batch)
-        return q
-
-    def read(self, q: Tensor, batch: Batch) -> Tensor:
-        return self.kernels.linear(self.kernels.attention(q, self.cache, batch, self.attend), self.output)
+    def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
+        logits = self.kernels.linear(x if routed_by is None else routed_by, self.scorer)
+        return self.kernels.experts(x, self.experts, *self.kernels.route(logits, self.router))

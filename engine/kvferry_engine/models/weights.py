@@ -27,11 +27,12 @@ class Weights:
     def vector(self, name: str, size: int) -> Tensor:
         return self.tensor(name, size).to(self.kernels.device, torch.float32, copy=True)
 
-    def linear(self, inputs: int, *, bias: bool = False, **outputs: int) -> Any:
-        """One matrix for all the named projections, whose outputs follow each other."""
+    def linear(self, inputs: int, outputs: dict[str, int], *, bias: bool = False, order: Tensor | None = None) -> Any:
+        """One matrix for all the named projections, whose outputs follow each other, or come in the given `order`."""
 
         def stack(tensors: list[Tensor]) -> Tensor:
-            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+            joined = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+            return joined if order is None else joined[order]
 
         matrix = stack([self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()])
         biases = stack([self.tensor(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None

@@ -1,0 +1,65 @@
+"""Llama 4's text model: rotated layers that attend within a chunk, full layers without positions, and experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from kvferry_engine.models.attention import Attention
+from kvferry_engine.models.decoder import Decoder, Layer
+from kvferry_engine.models.layers import GatedMlp, Mixture, Norm, activation_named
+from kvferry_engine.models.reaches import layer_reaches
+from kvferry_engine.models.rope import load_rope
+from kvferry_engine.models.weights import Weights
+from kvferry_kernels.interface import Experts, Rope, Router
+from kvferry_protocol.reach import Reach
+
+
+def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
+    kernels, head_dim, kv_heads = weights.kernels, config.head_dim, config.num_key_value_heads
+    rope = load_rope(config, kernels.device)
+    no_rope = Rope(torch.zeros_like(rope.frequencies))
+    temperature = replace(no_rope, growth=config.attn_scale, period=config.floor_scale)
+    if config.use_qk_norm:
+        rope = replace(rope, magnitude=1.0)  # the norm follows the rotation there, and comes before it here
+    # The checkpoint rotates neighbours together; the kernels rotate the halves of a head. Values keep their order.
+    outputs = torch.arange((config.num_attention_heads + 2 * kv_heads) * head_dim).view(-1, head_dim // 2, 2)
+    order = torch.cat((outputs[:-kv_heads].mT.flatten(), outputs[-kv_heads:].flatten()))
+
+    def layer(index: int, reach: Reach) -> Layer:
+        own, rotated = weights / "model.layers" / index, config.no_rope_layers[index]
+        attention = Attention.load(own / "self_attn", config, reach, rope if rotated else no_rope, order=order)
+        if rotated and config.use_qk_norm:
+            attention.q_norm = attention.k_norm = Norm.unscaled(kernels, head_dim, config.rms_norm_eps)
+        if not rotated and config.attn_temperature_tuning:
+            attention.q_rope = temperature
+        if index in config.moe_layers:
+            return Layer.load(own, config, attention, _mixture(own / "feed_forward", config))
+        mlp = GatedMlp(own / "feed_forward", config.hidden_size, config.intermediate_size_mlp, config.hidden_act)
+        return Layer.load(own, config, attention, mlp)
+
+    return Decoder(weights, config, [layer(index, reach) for index, reach in enumerate(layer_reaches(config))])
+
+
+def _mixture(weights: Weights, config: PreTrainedConfig) -> Callable[[Tensor], Tensor]:
+    kernels, count, hidden, inner = (
+        weights.kernels,
+        config.num_local_experts,
+        config.hidden_size,
+        config.intermediate_size,
+    )
+    experts = Experts(
+        kernels.pack(weights.tensor("experts.gate_up_proj", count, hidden, 2 * inner).mT),
+        kernels.pack(weights.tensor("experts.down_proj", count, inner, hidden).mT),
+        activation_named(config.hidden_act),
+        shares_scale_input=True,
+    )
+    routed = Mixture(
+        kernels, weights.linear(hidden, {"router": count}), Router(config.num_experts_per_tok, "sigmoid"), experts
+    )
+    shared = GatedMlp(weights / "shared_expert", hidden, inner, config.hidden_act)
+    return lambda x: kernels.add(shared(x), routed(x))

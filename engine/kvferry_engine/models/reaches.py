@@ -1,0 +1,33 @@
+"""Reads from a config how far back each layer looks. What cannot be classified is refused, never guessed."""
+
+from __future__ import annotations
+
+from transformers import PreTrainedConfig
+
+from kvferry_protocol.errors import SetupError
+from kvferry_protocol.reach import Chunked, Full, Reach, Sliding
+
+_LOCAL = {"sliding_attention": (Sliding, "sliding_window"), "chunked_attention": (Chunked, "attention_chunk_size")}
+
+
+def layer_reaches(config: PreTrainedConfig) -> list[Reach]:
+    """transformers derives `layer_types` from each family's older fields, except for Mistral's one window."""
+    layers, types = config.num_hidden_layers, getattr(config, "layer_types", None)
+    if types is None:
+        types = ["full_attention" if config.sliding_window is None else "sliding_attention"] * layers
+    if len(types) != layers:
+        raise SetupError(f"the config's layer_types has {len(types)} entries, but num_hidden_layers is {layers}")
+    return [_reach(config, layer_type) for layer_type in types]
+
+
+def _reach(config: PreTrainedConfig, layer_type: str) -> Reach:
+    if layer_type == "full_attention":
+        return Full()
+    if layer_type not in _LOCAL:
+        known = ", ".join(["full_attention", *_LOCAL])
+        raise SetupError(f"the config's layer_types has {layer_type!r}, which is not supported; these are: {known}")
+    kind, field = _LOCAL[layer_type]
+    size = getattr(config, field, None)
+    if not isinstance(size, int) or size < 1:
+        raise SetupError(f"the config's layer_types has {layer_type}, so {field} must be 1 or more, not {size!r}")
+    return kind(size)

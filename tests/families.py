@@ -1,0 +1,77 @@
+"""A tiny config for each family with local layers. Between them they use every feature that published ones do."""
+
+from tests.tiny_models import save_tiny_model
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA4 = {"global_head_dim": 32, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+
+FAMILIES = {
+    "mistral": ("mistral", {}),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.0, "max_position_embeddings": 131072},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "num_hidden_layers": 4,
+            "sliding_window_pattern": 3,
+            "query_pre_attn_scalar": 12,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "gemma4-shared": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": 49152,
+        },
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "num_hidden_layers": 3,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "global_head_dim": 64,
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 24,
+        },
+    ),
+    "llama4": (
+        "llama4_text",
+        {
+            "num_hidden_layers": 4,
+            "no_rope_layer_interval": 2,
+            "interleave_moe_layer_step": 2,
+            "num_local_experts": 4,
+            "intermediate_size_mlp": 80,
+            "floor_scale": 20,
+            "attn_scale": 0.5,
+        },
+    ),
+}
+
+
+def family_config(family, window):
+    """The model type and config of a family whose local layers see `window` tokens."""
+    model_type, config = FAMILIES[family]
+    # With tied embeddings, a tiny random model only repeats its last token.
+    return model_type, config | {window_field(family): window, "tie_word_embeddings": False}
+
+
+def window_field(family):
+    return "attention_chunk_size" if family == "llama4" else "sliding_window"
+
+
+def save_family(folder, family, window, **overrides):
+    model_type, config = family_config(family, window)
+    return save_tiny_model(folder, model_type, **config | overrides)
