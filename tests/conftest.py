@@ -25,3 +25,12 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _refuse_skip((yield))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The folder of a tiny random model, and the same model in transformers."""
+    from tests.tiny_models import save_tiny_model  # here, so that tests without a model do not wait for torch
+
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    return folder, save_tiny_model(folder)

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
@@ -28,6 +29,11 @@ class Child:
         self.name = name
         self.process = process
         self.ended = asyncio.create_task(self._follow(show))
+
+    def stop(self) -> asyncio.Task[str]:
+        with contextlib.suppress(ProcessLookupError):
+            self.process.terminate()
+        return self.ended
 
     async def _follow(self, show: Callable[[str], None]) -> str:
         """Pass on the child's output until it ends, and say why it did."""
@@ -65,13 +71,14 @@ class Children:
 
     async def __aexit__(self, *_: object) -> None:
         try:
-            for child in self.all:
-                with contextlib.suppress(ProcessLookupError):
-                    child.process.terminate()
-            await self._wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(STOP_SECONDS):
+                    # Last first, so that no child sees one that it relies on vanish.
+                    for _name, alike in groupby(reversed(self.all), key=lambda child: child.name):
+                        await asyncio.wait([child.stop() for child in alike])
         finally:
             self._warden.communicate()
-            await self._wait()
+            await asyncio.gather(*(child.ended for child in self.all))
 
     async def start(
         self, name: str, command: Sequence[str], env: Mapping[str, str], pass_fds: Sequence[int] = ()
@@ -88,7 +95,3 @@ class Children:
         )
         self.all.append(Child(name, process, self._show))
         return self.all[-1]
-
-    async def _wait(self) -> None:
-        if self.all:
-            await asyncio.wait([child.ended for child in self.all], timeout=STOP_SECONDS)

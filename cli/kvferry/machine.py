@@ -13,23 +13,13 @@ from pydantic import SecretStr
 
 from kvferry.children import Children
 from kvferry.plan import LOOPBACK, new_secret
-from kvferry_protocol.errors import SetupError
-
-
-def gateway_socket(host: str, port: int) -> socket.socket:
-    """Take the API's port at once, so that a clash is reported before a download and not after it."""
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise SetupError(
-            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
-        ) from error
 
 
 def worker_socket() -> socket.socket:
     """A free port, held but not listening: the worker listens once it can serve."""
     bound = socket.socket()
     bound.bind((LOOPBACK, 0))
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that a successor can take the port at once
     return bound
 
 

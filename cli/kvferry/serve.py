@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import http.client
-import ipaddress
 import json
 import os
 import shlex
@@ -15,14 +14,15 @@ import sys
 import time
 from collections import Counter
 from importlib.util import find_spec
-from typing import Any
 
+from pydantic import SecretStr
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from kvferry import machine
 from kvferry.children import Child, Children
-from kvferry.plan import LOOPBACK, Member, ServeSettings, new_secret, plan_gateway, plan_workers
+from kvferry.plan import LOOPBACK, Member, ServeSettings, plan_gateway, plan_workers
+from kvferry_gateway.listening import api_keys, bind
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.model_files import model_folder
 from kvferry_protocol.settings import WorkerSettings, env_name
@@ -34,20 +34,17 @@ def main(settings: ServeSettings) -> None:
     began = time.monotonic()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for the threads of a download
     settings = _fit_to_install(settings)
-    with machine.gateway_socket(settings.host, settings.port) as listener:
-        address = ipaddress.ip_address(listener.getsockname()[0])
-        changes: dict[str, Any] = {
+    with bind(settings.host, settings.port) as listener:  # first, so that a taken port is found before a download
+        address, port, *_ = listener.getsockname()
+        changes = {
             # Children get the folder, so they all load one revision and none of them asks the hub again.
             "model": str(model_folder(settings, weights=settings.load_format != "dummy")),
             "revision": None,
             "served_model_name": settings.served_model_name or settings.model,
-            "port": listener.getsockname()[1],
+            "port": port,
+            "api_key": [SecretStr(key) for key in api_keys(settings, address)],
         }
-        if not (address.is_loopback or settings.api_key or settings.disable_auth):
-            key = new_secret()
-            changes["api_key"] = [key]
-            _say(f"Others can reach {settings.host}, so requests need this API key: {key.get_secret_value()}")
-        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(str(address), str(address))
+        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
         with contextlib.suppress(asyncio.CancelledError):
             asyncio.run(_serve(settings.model_copy(update=changes), listener, host, began))
 

@@ -95,20 +95,9 @@ def test_variables_are_read_as_people_and_secrets_write_them(read):
 
 def test_children_read_back_exactly_what_serve_was_told(read, tmp_path):
     template = "{% for m in messages %}\n'{{ m.content }}' $HOME é{% endfor %}"
-    arguments = [
-        "--api-key",
-        "a",
-        "--api-key",
-        "b",
-        "--kv-cache-size",
-        "1.5GiB",
-        "--page-size",
-        "32",
-        "--enforce-eager",
-        "--host",
-        "0.0.0.0",
-    ]
-    settings = read("serve", "my model", *arguments, "--chat-template", template, "--hf-overrides", '{"a": [1, null]}')
+    plain = "--api-key a --api-key b --kv-cache-size 1.5GiB --page-size 32 --enforce-eager --host 0.0.0.0"
+    spaced = "my model", "--chat-template", template, "--hf-overrides", '{"a": [1, null]}'
+    settings = read("serve", *plain.split(), *spaced)
     gateway = read("gateway", env=plan_gateway(settings, [7, 8]).env)
     worker = read("decode", env=plan_workers(settings, [7, 8], [], tmp_path)[0].env)
 

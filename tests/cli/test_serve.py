@@ -1,0 +1,114 @@
+"""`kvferry serve` starts, says what it does, and leaves nothing behind however it ends."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.servers import KVFERRY
+from tests.fleet.harness import Fleet, eventually, prompt_of
+
+SMALL = "--dtype", "float32", "--kv-cache-size", "4MiB"
+
+
+@pytest.fixture
+def temp():
+    """The fleet's TMPDIR. pytest's own folders have paths too long for a Unix socket."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def assert_nothing_left(processes, temp):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    eventually(lambda: not any(map(running, processes)))
+    assert list(temp.iterdir()) == []
+
+
+def test_the_printed_request_works_and_ctrl_c_ends_everything_quietly(tiny_llama, temp):
+    name = "it's $HOME"
+    with Fleet(tiny_llama[0], *SMALL, "--served-model-name", name, env={"TMPDIR": str(temp)}) as fleet:
+        request = re.search(r"^  (curl .*?')\n\n", fleet.log(), re.MULTILINE | re.DOTALL)[1]
+        reply = subprocess.check_output(request + " --noproxy 127.0.0.1 --silent --fail", shell=True, text=True)
+        assert name in reply
+
+        processes = fleet.processes()
+        secret = fleet.member("gateway").environ()["KVFERRY_FLEET_SECRET"]
+        assert secret not in fleet.log() + str([process.cmdline() for process in processes])
+        listening = [c for process in processes for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+
+        fleet.process.send_signal(signal.SIGINT)
+        assert fleet.process.wait() == 0
+        assert "Traceback" not in fleet.log()
+    assert_nothing_left(processes, temp)
+
+
+def test_killing_the_launcher_ends_even_a_frozen_worker(tiny_llama, temp):
+    with Fleet(tiny_llama[0], *SMALL, env={"TMPDIR": str(temp)}) as fleet:
+        processes = fleet.processes()
+        assert list(temp.iterdir())
+        fleet.member("prefill").suspend()
+        fleet.process.kill()
+        assert_nothing_left(processes, temp)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_a_signal_while_loading_leaves_nothing(tiny_llama, temp, number):
+    fleet = Fleet(tiny_llama[0], *SMALL, env={"TMPDIR": str(temp)})
+    try:
+        eventually(lambda: "Loading" in fleet.log())
+        processes = fleet.processes()
+        fleet.process.send_signal(number)
+        assert_nothing_left(processes, temp)
+        assert "Traceback" not in fleet.log()
+    finally:
+        fleet.stop()
+
+
+def test_a_workers_start_up_error_is_reported_once_and_ends_the_fleet(tiny_llama, temp):
+    command = [*KVFERRY, "serve", tiny_llama[0], "--port", "0", "--kv-cache-size", "64KiB", "--max-model-len", "4096"]
+    result = subprocess.run(command, env=os.environ | {"TMPDIR": str(temp)}, capture_output=True, text=True)
+
+    assert result.returncode == 1
+    assert re.match(
+        r"kvferry: error: (prefill|decode) did not start: .*--kv-cache-size", result.stderr.splitlines()[-1]
+    )
+    assert result.stderr.count("kvferry: error") == 1
+    assert "Traceback" not in result.stderr
+    assert list(temp.iterdir()) == []
+
+
+def test_without_nixl_and_redis_it_says_so_and_serves_until_its_only_worker_dies(tiny_llama, temp, tmp_path):
+    # None in sys.modules makes a package look as if it were not installed, to the launcher and its children.
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(nixl=None, triton=None)")
+    (tmp_path / "rm").symlink_to(shutil.which("rm"))
+    env = {"PYTHONPATH": str(tmp_path), "PATH": str(tmp_path), "TMPDIR": str(temp)}
+    with Fleet(tiny_llama[0], *SMALL, env=env) as fleet:
+        assert re.search("NIXL is not installed.*--prefill 0", fleet.log())
+        assert "Neither redis-server nor valkey-server" in fleet.log()
+        assert [worker["role"] for worker in fleet.workers()] == ["decode"]
+        assert [fleet.complete(prompt_of(33), 2).cached_tokens for _ in range(2)] == [0, 32]
+
+        processes = fleet.processes()
+        fleet.member("decode").kill()
+        assert fleet.process.wait() == 1
+        assert "kvferry: error: decode stopped: it was killed" in fleet.log()
+    assert_nothing_left(processes, temp)
+
+
+def test_a_fleet_that_others_can_reach_gets_a_key_and_shows_it_once(tiny_llama):
+    with Fleet(tiny_llama[0], *SMALL, "--prefill", 0, "--host", "0.0.0.0") as fleet:
+        (key,) = re.findall(r"key: (\S+)", fleet.log())
+        assert fleet.get("/v1/models")[0] == 401
+        assert fleet.get("/v1/models", key)[0] == 200

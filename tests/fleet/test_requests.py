@@ -1,0 +1,149 @@
+"""Requests at the edges, through a real gateway, prefill worker and decode worker."""
+
+import http.client
+import json
+import random
+import re
+import time
+
+import openai
+import pytest
+
+from tests.fleet.harness import PAGE, Fleet, assert_greedy, eventually, prompt_of
+
+MAX_MODEL_LEN = 4000
+
+
+@pytest.fixture(scope="module")
+def running(tiny_llama):
+    flags = f"--dtype float32 --disaggregate always --max-num-batched-tokens 32 --max-model-len {MAX_MODEL_LEN}"
+    with Fleet(tiny_llama[0], *flags.split(), "--kv-cache-size", "16MiB") as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def fleet(running):
+    yield running
+    running.work()  # no test may leave a page pinned
+
+
+@pytest.fixture
+def reference(tiny_llama):
+    return tiny_llama[1]
+
+
+def test_cached_tokens_are_zero_for_a_handover_and_then_the_real_hit(fleet):
+    prompt = prompt_of(20 * PAGE + 5)
+    assert fleet.complete(prompt, 2).cached_tokens == 0
+    assert fleet.work()["decode"]["kv_bytes_received"] > 0
+    assert fleet.complete(prompt, 2).cached_tokens == 20 * PAGE
+
+
+def test_one_token_asked_for_is_one_token_given(fleet, reference):
+    answer = fleet.complete(prompt_of(100), 1)
+    assert_greedy(reference, answer)
+    assert answer.finish_reason == "length"
+    assert fleet.work()["decode"]["kv_bytes_received"] > 0
+
+
+@pytest.mark.parametrize("length", [1, PAGE - 1, PAGE, PAGE + 1, 4 * PAGE - 1, 4 * PAGE, 4 * PAGE + 1])
+def test_a_prompt_at_a_page_boundary_gives_the_same_tokens_cold_and_warm(fleet, reference, length):
+    cold, warm = (fleet.complete(prompt_of(length), PAGE + 2) for _ in range(2))
+    assert len(cold.prompt_ids) == length
+    assert_greedy(reference, cold)
+    assert warm.token_ids == cold.token_ids
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, (length - 1) // PAGE * PAGE)
+
+
+def test_only_the_pages_that_decode_lacks_cross(fleet, reference):
+    shared = prompt_of(8 * PAGE)
+    fleet.complete(shared + " and", 1)
+    eight_pages = fleet.work()["decode"]["kv_bytes_received"]
+    answer = fleet.complete(shared + prompt_of(2 * PAGE + 1, seed="more"), 4)
+    work = fleet.work()
+
+    assert_greedy(reference, answer)
+    assert answer.cached_tokens == 8 * PAGE
+    assert work["decode"]["kv_bytes_received"] == eight_pages // 4 > 0
+    assert work["prefill"]["prompt_tokens_computed"] == 2 * PAGE
+
+
+def test_a_seed_gives_the_same_sample_through_prefill_and_from_the_cache(fleet):
+    def sample(seed):
+        reply = fleet.client.completions.create(model=fleet.model, prompt=prompt_of(70), max_tokens=12, seed=seed)
+        return reply.choices[0].text
+
+    assert sample(1) == sample(1) != sample(2)
+
+
+def test_a_stop_string_ends_the_text_and_the_work(fleet):
+    prompt = prompt_of(40)
+    text = fleet.complete(prompt, 20).text
+    stop = text[len(text) // 2 :][:12]
+    fleet.work()
+    options = {"model": fleet.model, "prompt": prompt, "max_tokens": 3900, "temperature": 0, "stop": stop}
+    chunks = list(fleet.client.completions.create(**options, stream=True))
+
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text[: text.index(stop)]
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert fleet.work()["decode"]["generation_tokens"] < 3900
+
+
+def test_a_prompt_that_can_never_fit_is_refused_and_the_next_is_served(fleet, reference):
+    with pytest.raises(openai.BadRequestError, match=r"4,?000"):
+        fleet.complete(prompt_of(MAX_MODEL_LEN + 1), 1)
+    assert_greedy(reference, fleet.complete(prompt_of(20), 4))
+
+
+def test_the_request_id_is_in_the_log_of_every_process_and_the_prompt_in_none(fleet):
+    prompt = prompt_of(100)
+    reply = fleet.client.completions.with_raw_response.create(model=fleet.model, prompt=prompt, max_tokens=2)
+    line = re.compile(rf"(gateway|prefill|decode) +request {re.escape(reply.headers['x-request-id'])}")
+    eventually(lambda: set(line.findall(fleet.log())) == {"gateway", "prefill", "decode"})
+    assert prompt[:30] not in fleet.log()
+
+
+def test_the_fleet_shows_each_workers_transport(fleet):
+    workers = fleet.workers()
+    assert sorted(worker["role"] for worker in workers) == ["decode", "prefill"]
+    assert all(worker["transport"] for worker in workers)
+
+
+def open_stream(fleet, prompt, max_tokens):
+    connection = http.client.HTTPConnection("127.0.0.1", fleet.port)
+    body = {"model": fleet.model, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+    connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+    return connection
+
+
+def test_hanging_up_in_the_queue_stops_the_work(fleet, reference):
+    connections = [open_stream(fleet, prompt_of(3000, seed), 900) for seed in range(50)]
+    eventually(lambda: any(worker["waiting"] for worker in fleet.workers()))
+    for connection in connections:
+        connection.close()
+
+    assert_greedy(reference, fleet.complete(prompt_of(50), 4))
+    assert fleet.work()["decode"]["generation_tokens"] < 50 * 900
+
+
+def test_hanging_up_during_chunks_and_transfers_leaves_the_cache_sound(fleet, reference):
+    rng = random.Random(0)
+    for seed in range(100):
+        connection = open_stream(fleet, prompt_of(3000, seed), 900)
+        time.sleep(rng.uniform(0, 0.08))
+        connection.close()
+
+    for seed in range(97, 100):  # these resume from whatever the abandoned requests left
+        assert_greedy(reference, fleet.complete(prompt_of(3000, seed), 4))
+    assert fleet.work()["decode"]["generation_tokens"] < 100 * 900
+
+
+def test_hanging_up_mid_answer_stops_the_work(fleet, reference):
+    for seed in range(50):
+        connection = open_stream(fleet, prompt_of(40, seed), 3900)
+        with connection.getresponse() as response:
+            assert response.readline().startswith(b"data:")
+        connection.close()
+
+    assert_greedy(reference, fleet.complete(prompt_of(50), 4))
+    assert fleet.work()["decode"]["generation_tokens"] < 50 * 3900 / 2

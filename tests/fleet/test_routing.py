@@ -1,0 +1,47 @@
+"""Workers publish their pages to the launcher's Redis, and gateways route by what they read there."""
+
+import json
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+import redis
+
+from benchmarks.servers import KVFERRY, Server, free_port
+from tests.fleet.harness import PAGE, Fleet, assert_greedy, eventually, prompt_of
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny_llama):
+    with Fleet(tiny_llama[0], "--dtype", "float32", "--prefill", 0, "--decode", 2, "--kv-cache-size", "4MiB") as fleet:
+        yield fleet
+
+
+def test_a_new_gateway_sends_each_prompt_to_the_worker_that_redis_names(fleet):
+    prompts = [prompt_of(10 * PAGE + 1, seed) for seed in range(4)]
+    for prompt in prompts:
+        fleet.complete(prompt, 1)
+    fleet.work()
+    assert [worker["prompt_tokens_computed"] for worker in fleet.workers()] == [2 * (10 * PAGE + 1)] * 2
+
+    port = free_port()
+    with Server([*KVFERRY, "gateway", "--port", port], port, fleet.member("gateway").environ()) as second:
+        eventually(lambda: [w["published_pages"] for w in json.loads(second.get("/fleet")[1])["workers"]] == [20, 20])
+        client = openai.OpenAI(base_url=f"{second.url}/v1", api_key="none")
+        for index in (0, 2, 1, 3):  # an order in which taking turns would miss
+            usage = client.completions.create(model=fleet.model, prompt=prompts[index], max_tokens=1).usage
+            assert usage.prompt_tokens_details.cached_tokens == 10 * PAGE
+
+
+def test_the_private_redis_needs_its_password_and_losing_it_loses_no_answer(fleet, tiny_llama):
+    url = fleet.member("gateway").environ()["KVFERRY_REDIS_URL"]
+    with redis.Redis(unix_socket_path=urlsplit(url).path) as stranger, pytest.raises(redis.AuthenticationError):
+        stranger.ping()
+    with redis.Redis.from_url(url) as client:
+        pid = client.info("server")["process_id"]
+    next(process for process in fleet.processes() if process.pid == pid).kill()
+
+    eventually(lambda: "redis stopped" in fleet.log())
+    cold, warm = (fleet.complete(prompt_of(10 * PAGE + 1), 4) for _ in range(2))
+    assert_greedy(tiny_llama[1], warm)
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 10 * PAGE)
