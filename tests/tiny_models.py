@@ -52,3 +52,10 @@ def greedy(model, prompt, count):
 def prompt_of(length, seed=0):
     """Random token ids that every tiny model has."""
     return random.Random(seed).choices(range(3, 512), k=length)
+
+
+def worst_shortfall(model, prompt, answer):
+    """How far below transformers' best logit any token of `answer` is. It is 0 for the greedy answer, in one pass."""
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + answer[:-1]]), use_cache=False, logits_to_keep=len(answer)).logits[0]
+    return (logits.max(-1).values - logits[range(len(answer)), answer]).max().item()

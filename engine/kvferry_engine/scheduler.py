@@ -178,7 +178,8 @@ class Scheduler:
             return False
         holding.acquire()
         # A repeat of this prompt resumes before its last token, and a chat's next turn may part from it sooner.
-        holding.resume_points |= {self.pool.branch_point(reusable), max(len(reusable) - 1, 0), len(reusable)}
+        end = length // page_size
+        holding.resume_points |= {self.pool.branch_point(reusable), max(end - 1, 0), end}
         request.holding, request.seat = holding, self._free_seats.pop()
         request.cached, request.prompt_end = cached * page_size, length
         request.scheduled = request.computed = point * page_size
