@@ -106,6 +106,7 @@ class Step:
     chunk: int = 0
     sinks: bool = False
     sharpness: float = 1.0  # scales the scores
+    gap: int = 0  # elements between blocks, never touched
 
     def first_seen(self, position):
         first = max(0, position - self.window + 1) if self.window else 0
@@ -152,7 +153,9 @@ def check_attention(kernels, step):
 
     def outcome(backend):
         device = backend.device
-        arena = torch.full((len(held) + 1, 2, step.kv_heads * page * dim), torch.nan, dtype=backend.dtype).to(device)
+        size = step.kv_heads * page * dim
+        memory = torch.empty((len(held) + 1, 2 * size + step.gap), dtype=backend.dtype, device=device)
+        arena = memory[:, : 2 * size].unflatten(1, (2, size)).fill_(torch.nan)
         cache = PagedKV(*backend.page_views(arena[:, 0], arena[:, 1], step.kv_heads, dim), table.to(device)[:, :-3])
         rotation = cos_sin.to(device)
         attend = Attend(step.sharpness * dim**-0.5, step.window, step.chunk, sinks.to(device) if step.sinks else None)
@@ -236,6 +239,9 @@ STEPS = {
     "sinks_in_a_window": replace(FAR, sinks=True, window=24),
     "sinks_on_long_single_rows": Step(singles=((600, 1), None), heads=2, kv_heads=1, sinks=True),
 }
+
+# Its last block lies past element 2**31. It takes 6 GiB of address space in 16 bits, so it is not among `CASES`.
+HUGE_CACHE = Step(singles=((3, 1),), chunks=((2, 5),), gap=2**30)
 
 GREEDY, PLAIN = (0.0, 0, 1.0), (1.0, 0, 1.0)
 EVERY_WAY = [GREEDY, PLAIN, (0.7, 0, 0.9), (1.3, 40, 1.0), (0.8, 50, 0.6), (0.0, 5, 0.5), (2.0, 0, 0.3)]

@@ -29,10 +29,14 @@ class Tiles(NamedTuple):
     stages: int  # a key's address comes from a load itself, so Triton spends two stages on each tile in flight
 
 
-# By padded head size, for 16-bit KV: the largest tiles that compile for sm_90 without spilling registers.
-_CHUNK_TILES = {64: Tiles(128, 64, 8, 5), 128: Tiles(128, 64, 8, 5), 256: Tiles(128, 32, 8, 3), 512: Tiles(32, 32, 8, 3)}
-_SINGLE_TILES = {64: Tiles(16, 64, 4, 5), 128: Tiles(16, 64, 4, 5), 256: Tiles(16, 32, 4, 5), 512: Tiles(16, 32, 8, 3)}
-_FLOAT32_TILES = Tiles(16, 16, 8, 1)  # exact float32 products do not run on tensor cores
+# By padded head size, for 16-bit KV: chosen to compile for sm_90 without spilling registers, not by timing.
+_CHUNK_TILES = {
+    64: Tiles(128, 64, 8, 5),
+    128: Tiles(128, 64, 8, 5),
+    256: Tiles(128, 32, 8, 3),
+    512: Tiles(32, 32, 8, 3),
+}
+_SINGLE_TILES = {64: Tiles(16, 128, 4, 5), 128: Tiles(16, 64, 4, 5), 256: Tiles(16, 32, 4, 5), 512: Tiles(16, 32, 8, 3)}
 
 
 @triton.jit
@@ -151,9 +155,10 @@ def chunks_kernel(
             inner * KEYS, low, high, first, last, False, DIM, PAGE, KEYS,
         )  # fmt: skip
     for edge in range(low // KEYS, tl.cdiv(high, KEYS) - inner_tiles):
+        start = tl.where(edge < inner_start, edge, edge + inner_tiles) * KEYS
         weighted, peak, total = _absorb(
             weighted, peak, total, query, keys, values, pages, block_stride, scale,
-            tl.where(edge < inner_start, edge, edge + inner_tiles) * KEYS, low, high, first, last, True, DIM, PAGE, KEYS,
+            start, low, high, first, last, True, DIM, PAGE, KEYS,
         )  # fmt: skip
 
     result = weighted * (1 / _with_sink(total, peak, sinks, head))[:, None]
@@ -235,8 +240,9 @@ def _launch_options(q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, til
     width = max(16, triton.next_power_of_2(head_dim))
     if width > max(tiles):
         raise ValueError(f"attention heads of size {head_dim} are not supported; the largest is {max(tiles)}")
-    chosen = _FLOAT32_TILES if q.dtype == torch.float32 else tiles[max(width, min(tiles))]
-    return dict(
+    # Exact float32 products do not run on tensor cores, and have room for only the smallest tiles.
+    chosen = Tiles(16, 16, max(4, width // 64), 1) if q.dtype == torch.float32 else tiles[max(width, min(tiles))]
+    return dict(  # noqa: C408
         q=q, keys=cache.keys, values=cache.values, table=cache.table, positions=batch.positions, seats=batch.seats,
         q_stride=q.stride(0), block_stride=cache.keys.stride(0), table_stride=cache.table.stride(0),
         scale=attend.scale * _LOG2_E.value,

@@ -1,4 +1,4 @@
-"""CUDA graphs that share one memory pool, so all of them cost what the largest does. Only one may run at a time."""
+"""CUDA graphs that share their memory, so only one may run at a time. Captured largest first, the rest cost little."""
 
 from __future__ import annotations
 
@@ -39,6 +39,13 @@ class GraphPool:
             graph = torch.cuda.CUDAGraph()
             # "thread_local" lets other threads go on copying pages meanwhile.
             with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
-                result = forward()
+                result = self._keep(forward())
         self._captured.append(_Replay(graph, result, forward))
         return self._captured[-1]
+
+    def _keep(self, result: Tensor) -> Tensor:
+        """Move a result into the first graph's, if it fits. Logits kept for every size would take about a gigabyte."""
+        shared = self._captured[0].result if self._captured else None
+        if shared is None or (shared.dtype, shared[: len(result)].shape) != (result.dtype, result.shape):
+            return result
+        return shared[: len(result)].copy_(result)

@@ -17,6 +17,7 @@ from kvferry_kernels.interface import SamplingRows
 _SEARCH_TILE = 8192
 _DRAW_TILE = 2048
 _INF = tl.constexpr(float("inf"))
+_COLDEST = tl.constexpr(1e-30)  # a GPU divides by multiplying with a reciprocal, which must stay finite
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def _weigh_above(logits, pivot, peak, rate, BY_SHARE: tl.constexpr, VOCABULARY: 
 def _raise_floor(logits, low, limit, peak, rate, BY_SHARE: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
     """The least logit, from `low` up, above which lies less weight than `limit`.
 
-    Both ends move to logits that exist, so the search is exact, and takes about ten passes rather than one for each bit.
+    Both ends move to logits that exist, so the search is exact without taking a pass for each bit of a float.
     """
     high = tl.minimum(peak, 3e38)
     while low < high:
@@ -67,7 +68,7 @@ def find_floor_kernel(
     if temperature <= 0:
         return
     logits += row.to(tl.int64) * stride
-    rate, top_k, top_p = 1 / temperature, tl.load(top_ks + row), tl.load(top_ps + row)
+    rate, top_k, top_p = 1 / tl.maximum(temperature, _COLDEST), tl.load(top_ks + row), tl.load(top_ps + row)
 
     peaks, floors = tl.full([TILE], -_INF, tl.float32), tl.full([TILE], _INF, tl.float32)
     for start in tl.range(0, VOCABULARY, TILE, num_stages=3):
@@ -115,7 +116,7 @@ def draw_kernel(
     if temperature > 0:
         peak, floor = tl.load(bounds + 2 * row), tl.load(bounds + 2 * row + 1)
         noise = _gumbel(tl.load(seeds + row), tl.load(positions + row), start + tl.arange(0, TILE))
-        scores = tl.where(scores >= floor, (scores - peak) / temperature + noise, -_INF)
+        scores = tl.where(scores >= floor, (scores - peak) / tl.maximum(temperature, _COLDEST) + noise, -_INF)
     score, index = tl.max(scores, 0, return_indices=True)
     slot = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(best_scores + slot, score)
@@ -142,5 +143,7 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
         best_scores, best_tokens, bounds, logits, logits.stride(0), rows.temperature, rows.seed, rows.position,
         VOCABULARY=vocabulary, TILE=_DRAW_TILE, num_warps=8,
     )  # fmt: skip
-    pick_kernel[(count,)](tokens, best_scores, best_tokens, TILES=tiles, WIDTH=triton.next_power_of_2(tiles), num_warps=1)
+    pick_kernel[(count,)](
+        tokens, best_scores, best_tokens, TILES=tiles, WIDTH=triton.next_power_of_2(tiles), num_warps=1
+    )
     return tokens

@@ -1,0 +1,75 @@
+"""Compares the kernels, the copies and the graphs with their references, on the cases that the tests use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu_check.bench import Bench
+from benchmarks.gpu_check.kernels import PAGE, random_cache
+from kvferry_kernels.interface import Attend, Batch
+from tests.kernels import cases, copy_cases
+
+# Every case runs in the dtype that models are served in. The other dtypes differ only in tiles and rounding.
+_IN_EVERY_DTYPE = ("rms_norm_wide_with_residual", "gated_silu", "attention_sinks_in_a_window", "sample_every_way")
+
+
+def run(bench: Bench) -> None:
+    _compare_kernels(bench)
+    _compare_copies(bench)
+    with bench.checking("graphs that share memory replay new positions as eager launches do"):
+        _compare_graphs(bench)
+
+
+def _compare_kernels(bench: Bench) -> None:
+    scale = bench.scale
+    others = [dtype for dtype in (torch.float16, torch.float32) if dtype != scale.dtype]
+    for dtype, name in [*product([scale.dtype], cases.CASES), *product(others, _IN_EVERY_DTYPE)][:: scale.case_stride]:
+        with bench.checking(f"{name} in {dtype}"):
+            cases.CASES[name](bench.kernels(dtype))
+    shape = scale.shape
+    step = cases.Step(
+        singles=((scale.long_prompts[-1], 1), None, (0, 1)),
+        chunks=((scale.stream_prompt, scale.stream_answer),),
+        heads=shape.heads,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+    )
+    for name, large in (("at the model's shape", step), ("past element 2**31 of the cache", cases.HUGE_CACHE)):
+        with bench.checking(f"attention {name}"):
+            cases.check_attention(bench.kernels(), large)
+
+
+def _compare_copies(bench: Bench) -> None:
+    def place(allocate: Callable[[int], Tensor], data: Tensor) -> Tensor:
+        return allocate(data.numel()).view(data.shape).copy_(data)
+
+    memories = {"device": partial(place, bench.device.empty), "pinned": partial(place, bench.device.host_empty)}
+    for (dst, src), form in list(product(product(memories, memories), copy_cases.FORMS))[:: bench.scale.case_stride]:
+        with bench.checking(f"copy_{form} from {src} to {dst} memory"):
+            for rows in copy_cases.ROWS:
+                copy_cases.check_copy(form, rows, "triton", memories[dst], memories[src], bench.device.place)
+    with bench.checking("a copy past byte 2**32 of a buffer"):
+        copy_cases.check_copy_in_a_huge_buffer("triton", bench.device.place)
+
+
+def _compare_graphs(bench: Bench) -> None:
+    kernels, shape, place = bench.kernels(), bench.scale.shape, bench.device.place
+    longest = bench.scale.long_prompts[-1] // PAGE * PAGE
+    cache, q = random_cache(bench, 4, longest), bench.random(4, shape.heads, shape.head_dim)
+    weight = kernels.pack(torch.randn(shape.hidden, shape.heads * shape.head_dim) * 0.02)
+    positions, seats = torch.zeros((2, 4), dtype=torch.int32, device=place)
+
+    def forward(batch: Batch) -> Tensor:
+        return kernels.linear(kernels.attention(q[: batch.single_rows], cache, batch, Attend(0.1)), weight)
+
+    passes = [partial(forward, Batch(positions[:n], seats[:n], n, cases.ints([n], place), 0)) for n in (4, 2)]
+    replays = [kernels.capture(eager) for eager in passes]
+    for step in ([[longest - 1, 0, 7, 0], [3, 1, 0, -1]], [[1, longest // 2, 0, 0], [0, 2, -1, -1]]):
+        positions[:], seats[:] = cases.ints(step, place)
+        for replay, eager in zip(replays, passes, strict=True):
+            cases.assert_close(replay(), kernels.run(eager).cpu())

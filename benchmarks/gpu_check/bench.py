@@ -1,0 +1,132 @@
+"""Times work, measures the card's own ceilings, and prints the report. One failed check never hides the others."""
+
+from __future__ import annotations
+
+import gc
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu_check.scales import Scale
+from kvferry_kernels.devices import open_device
+from kvferry_kernels.interface import Kernels
+
+
+@dataclass(frozen=True, slots=True)
+class Ceiling:
+    """The rate at which PyTorch's own simplest operation runs on this card."""
+
+    name: str
+    per_second: float
+    unit: str = "GB/s"
+
+    def compare(self, amount: float, seconds: float) -> str:
+        """`amount` is bytes or floating-point operations."""
+        rate, size = amount / seconds, {"GB/s": 1e9, "TFLOP/s": 1e12}[self.unit]
+        return f"{rate / size:8,.1f} {self.unit}, {rate / self.per_second:4.0%} of {self.name}"
+
+
+class Bench:
+    def __init__(self, scale: Scale) -> None:
+        self.scale = scale
+        self.device = open_device("cpu" if scale.interpreted else "cuda")
+        self._failures: list[str] = []
+        self._began = time.monotonic()
+
+    def kernels(self, dtype: torch.dtype | None = None) -> Kernels[Any]:
+        from kvferry_kernels.triton import TritonKernels  # not before the command has chosen Triton's mode
+
+        return TritonKernels(self.device.place, dtype or self.scale.dtype)
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, dtype=dtype or self.scale.dtype, device=self.device.place)
+
+    def wait(self) -> None:
+        if not self.scale.interpreted:
+            torch.cuda.synchronize()
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The best wall time of `work`, queued several times over so that the wait for the card is spread thin."""
+        work()
+        times = []
+        for _ in range(self.scale.repeats):
+            self.wait()
+            began = time.perf_counter()
+            for _ in range(self.scale.repeats):
+                work()
+            self.wait()
+            times.append((time.perf_counter() - began) / self.scale.repeats)
+        return min(times)
+
+    def replayed_seconds(self, operations: Sequence[Callable[[], object]]) -> float:
+        """The time of one of `operations` when they take turns in a CUDA graph, which leaves Python's cost out."""
+        launches, done = max(self.scale.launches, len(operations)), self.random(1)
+
+        def forward() -> Tensor:
+            for operation in islice(cycle(operations), launches):
+                operation()
+            return done
+
+        kernels = self.kernels()  # its graphs, and their memory, go when it does
+        return self.seconds(kernels.capture(forward)) / launches
+
+    @cached_property
+    def memory(self) -> Ceiling:
+        to, source = (self.device.empty(self.scale.sweep_bytes) for _ in range(2))
+        return self._ceiling("a plain copy", 2 * len(to), partial(to.copy_, source))
+
+    @cached_property
+    def arithmetic(self) -> Ceiling:
+        size = self.scale.product_size
+        product = partial(torch.nn.functional.linear, self.random(size, size), self.random(size, size))
+        return self._ceiling("a matrix product", 2 * size**3, product, "TFLOP/s")
+
+    @cached_property
+    def bus(self) -> tuple[Ceiling, Ceiling]:
+        """From the card to pinned memory, and back."""
+        size = self.scale.sweep_bytes
+        card, host = self.device.empty(size), self.device.host_empty(size)
+        return (
+            self._ceiling("a plain download", size, partial(host.copy_, card, non_blocking=True)),
+            self._ceiling("a plain upload", size, partial(card.copy_, host, non_blocking=True)),
+        )
+
+    def _ceiling(self, name: str, amount: int, work: Callable[[], object], unit: str = "GB/s") -> Ceiling:
+        seconds = self.seconds(work)
+        ceiling = Ceiling(name, amount / seconds, unit)
+        self.report(f"ceiling: {name}", seconds, ceiling.compare(amount, seconds))
+        return ceiling
+
+    def heading(self, name: str) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        print(f"\n== {name}, from {time.monotonic() - self._began:.0f} s", flush=True)
+
+    def report(self, name: str, seconds: float, remark: str = "") -> None:
+        print(f"{name:<58}{seconds * 1e6:12,.1f} us  {remark}".rstrip(), flush=True)
+
+    @contextmanager
+    def checking(self, name: str, *, quiet: bool = False) -> Iterator[None]:
+        """Record an exception as a failure and go on. Unless `quiet`, say so if there was none."""
+        try:
+            yield
+            self.wait()  # a fault on the card shows only when it is waited for
+        except Exception:
+            self._failures.append(name)
+            print(f"FAILED {name}\n{traceback.format_exc()}", flush=True)
+        else:
+            if not quiet:
+                print(f"ok     {name}", flush=True)
+
+    def conclude(self) -> int:
+        verdict = f"FAILED: {'; '.join(self._failures)}" if self._failures else "Every check passed"
+        print(f"\n{verdict} ({time.monotonic() - self._began:.0f} s)")
+        return int(bool(self._failures))

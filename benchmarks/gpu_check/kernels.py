@@ -1,0 +1,86 @@
+"""Times each kernel at the model's shapes, against the ceiling that bounds it."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from benchmarks.gpu_check.bench import Bench
+from kvferry_kernels.interface import Attend, PagedKV, SamplingRows
+from tests.kernels.cases import make_batch
+
+PAGE = 16
+_SAMPLING = {  # temperature, top_k, top_p
+    "greedy": (0.0, 0, 1.0),
+    "temperature": (1.0, 0, 1.0),
+    "top-p": (1.0, 0, 0.9),
+    "top-k and top-p": (1.0, 50, 0.9),
+}
+
+
+def random_cache(bench: Bench, seats: int, length: int) -> PagedKV:
+    """One layer's cache, full of noise, with its pages in random order as after long use."""
+    shape, pages = bench.scale.shape, -(-length // PAGE)
+    keys, values = bench.random(2, seats * pages, shape.kv_heads * PAGE * shape.head_dim)
+    table = torch.randperm(seats * pages).view(seats, pages).to(bench.device.place, torch.int32)
+    return PagedKV(*bench.kernels().page_views(keys, values, shape.kv_heads, shape.head_dim), table)
+
+
+def run(bench: Bench) -> None:
+    for rows in bench.scale.rows:
+        _time_rowwise(bench, rows)
+    for rows, context in bench.scale.single_rows:
+        _time_single_rows(bench, rows, context)
+    for start, rows in bench.scale.chunks:
+        _time_chunk(bench, start, rows)
+    for rows in bench.scale.sampled_rows:
+        _time_sampling(bench, rows)
+
+
+def _time_rowwise(bench: Bench, rows: int) -> None:
+    kernels, shape, memory = bench.kernels(), bench.scale.shape, bench.memory
+    x, residual = bench.random(2, rows, shape.hidden)
+    gate_up = bench.random(rows, 2 * shape.intermediate)
+    qkv = bench.random(rows, shape.heads + 2 * shape.kv_heads, shape.head_dim)
+    q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
+    angles = bench.random(rows, shape.head_dim // 2, dtype=torch.float32)
+    cos_sin, weight = torch.cat((angles.cos(), angles.sin()), 1), bench.random(shape.hidden, dtype=torch.float32)
+    cache, batch = random_cache(bench, 1, rows), make_batch([], [(0, 0, rows)], kernels.device)
+    for name, operation, moved in (
+        ("RMSNorm with residual", partial(kernels.rms_norm, x, weight, 1e-5, residual), 4 * x.nbytes),
+        ("RoPE and KV write", partial(kernels.rope_and_store, q, k, v, cos_sin, cache, batch), 2 * qkv.nbytes),
+        ("gated activation", partial(kernels.gated, gate_up, "silu"), gate_up.nbytes * 3 // 2),
+    ):
+        seconds = bench.replayed_seconds([operation])
+        bench.report(f"{name}, {rows} rows", seconds, memory.compare(moved, seconds))
+
+
+def _time_single_rows(bench: Bench, rows: int, context: int) -> None:
+    kernels, shape, memory = bench.kernels(), bench.scale.shape, bench.memory
+    read = rows * context * shape.token_bytes
+    batch = make_batch([(seat, context - 1, 1) for seat in range(rows)], [], kernels.device)
+    q, attend = bench.random(rows, shape.heads, shape.head_dim), Attend(shape.head_dim**-0.5)
+    # As in a model, each launch reads another layer's pages, which the card's cache no longer holds.
+    caches = [random_cache(bench, rows, context) for _ in range(-(-bench.scale.sweep_bytes // read))]
+    seconds = bench.replayed_seconds([partial(kernels.attention, q, cache, batch, attend) for cache in caches])
+    bench.report(f"attention, {rows} single rows at {context} tokens", seconds, memory.compare(read, seconds))
+
+
+def _time_chunk(bench: Bench, start: int, rows: int) -> None:
+    kernels, shape, arithmetic = bench.kernels(), bench.scale.shape, bench.arithmetic
+    cache, batch = random_cache(bench, 1, start + rows), make_batch([], [(0, start, rows)], kernels.device)
+    q, attend = bench.random(rows, shape.heads, shape.head_dim), Attend(shape.head_dim**-0.5)
+    seconds = bench.replayed_seconds([partial(kernels.attention, q, cache, batch, attend)])
+    remark = arithmetic.compare(shape.attention_flops(start, rows), seconds)
+    bench.report(f"attention, a chunk of {rows} after {start} tokens", seconds, remark)
+
+
+def _time_sampling(bench: Bench, rows: int) -> None:
+    kernels, logits = bench.kernels(), bench.random(rows, bench.scale.shape.vocabulary) * 3
+    seeds = torch.arange(rows, device=kernels.device)
+    for name, (temperature, top_k, top_p) in _SAMPLING.items():
+        full = partial(torch.full, (rows,), device=kernels.device)
+        options = SamplingRows(full(temperature), full(top_k, dtype=torch.int32), full(top_p), seeds, seeds.int())
+        seconds = bench.replayed_seconds([partial(kernels.sample, logits, options)])
+        bench.report(f"sampling, {name}, {rows} rows", seconds)

@@ -1,0 +1,124 @@
+"""Compiles, for a GPU that is not here, whatever the real launch code would launch, and reads what it needs to run.
+
+Triton specializes a kernel on its arguments, so a hand-written signature would check some other kernel. Instead the
+backend is called on meta tensors, with Triton's driver replaced and every launch stopped after compiling.
+"""
+
+import pkgutil
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import kvferry_kernels.triton
+from kvferry_kernels import hicache
+from kvferry_kernels.interface import Attend, PagedKV, SamplingRows
+from kvferry_kernels.triton import TritonKernels
+from tests.kernels.cases import make_batch
+
+META = torch.device("meta")
+TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    key: str  # equal for launches that share one binary
+    threads: int
+    shared_bytes: int
+    registers: int
+    spill_bytes: int
+    assembly: str
+
+
+def describe(kernel):
+    if "ptx" in kernel.asm:
+        assembly = kernel.asm["ptx"]
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+            binary.write(kernel.asm["cubin"])
+            binary.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+        registers, spill_bytes = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()  # spills go to the stack frame
+    else:
+        assembly = kernel.asm["amdgcn"]
+        registers, spill_bytes = (re.search(rf"; {name}: (\d+)", assembly)[1] for name in ("NumVgprs", "ScratchSize"))
+    threads = kernel.metadata.num_warps * kernel.metadata.target.warp_size
+    return Compiled(
+        kernel.name, kernel.hash, threads, kernel.metadata.shared, int(registers), int(spill_bytes), assembly
+    )
+
+
+@contextmanager
+def compiling(target):
+    """Yields a list that gains a `Compiled` for each launch."""
+    launched, launch = [], JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        launched.append(describe(launch(kernel, *arguments, warmup=True, **options)))
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: TARGETS[target],
+            get_current_device=lambda: target,  # Triton keeps one cache for each device
+            get_current_stream=lambda device: 0,
+        )
+    )
+    with patch.object(JITFunction, "run", compile_only):
+        yield launched
+
+
+def compile_model(
+    target, hidden, intermediate, vocabulary, heads, kv_heads, head_dim, *,
+    dtype=torch.bfloat16, page_size=16, activation="silu", window=0, chunk=0, sinks=False, single_rows=8, chunks=(500,),
+):  # fmt: skip
+    """Every kernel of one layer and of sampling, for a step of single rows and chunks."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    kernels = TritonKernels(META, dtype)
+    batch = make_batch([(0, 0, single_rows)], [(1, 0, rows) for rows in chunks], META)
+    rows = len(batch.seats)
+    arena = empty(100_000, 2, kv_heads * page_size * head_dim)
+    table = empty(256, 131072 // page_size, dtype=torch.int32)
+    cache = PagedKV(*kernels.page_views(arena[:, 0], arena[:, 1], kv_heads, head_dim), table)
+    q, k, v = empty(rows, heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], 1)
+    attend = Attend(0.1, window, chunk, empty(heads, dtype=torch.float32) if sinks else None)
+    sampling = (torch.float32, torch.int32, torch.float32, torch.int64, torch.int32)
+    with compiling(target) as launched:
+        kernels.rms_norm(empty(rows, hidden), empty(hidden, dtype=torch.float32), 1e-5, empty(rows, hidden))
+        kernels.rms_norm(q, empty(head_dim, dtype=torch.float32), 1e-5)
+        kernels.rope_and_store(q, k, v, empty(131072, head_dim, dtype=torch.float32), cache, batch)
+        kernels.attention(q, cache, batch, attend)
+        kernels.gated(empty(rows, 2 * intermediate), activation)
+        kernels.sample(empty(rows, vocabulary), SamplingRows(*(empty(rows, dtype=kind) for kind in sampling)))
+    return launched
+
+
+def compile_copy(target, layers, row_bytes, has_v, index_dtype, count=3):
+    """A copy from a layer-first buffer to a page-first one."""
+    src = hicache.LayerTable(torch.empty(layers, count + 1, row_bytes, dtype=torch.uint8).unbind(0))
+    dst = hicache.LayerTable(torch.empty(count + 1, layers, row_bytes, dtype=torch.uint8).unbind(1))
+    indices = torch.arange(count, dtype=index_dtype)
+    with compiling(target) as launched:
+        if has_v:
+            hicache.copy_all_layers(dst, dst, indices, src, src, indices, backend="triton")
+        else:
+            hicache.copy_all_layers_mla(dst, indices, src, indices, backend="triton")
+    return launched
+
+
+def kernel_names():
+    """The kernels that the source defines. Those that are launched, rather than called, are named `*_kernel`."""
+    modules = pkgutil.iter_modules(kvferry_kernels.triton.__path__, "kvferry_kernels.triton.")
+    names = [*(module.name for module in modules), "kvferry_kernels.hicache.triton"]
+    return {name for module in names for name in vars(import_module(module)) if name.endswith("_kernel")}

@@ -1,0 +1,49 @@
+"""The GPU check, run at its tiny scale so that its code is known to work before it meets a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu_check.bench import Bench
+from benchmarks.gpu_check.scales import SCALES
+
+
+def gpu_check(*arguments, **environment):
+    command = [sys.executable, "-m", "benchmarks.gpu_check", *arguments]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | environment
+    return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+
+
+def test_every_part_runs_offline_without_a_gpu(tmp_path):
+    pytest.importorskip("triton", reason="Triton has no wheel for this platform")
+    result = gpu_check("--scale", "tiny", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert result.returncode == 0, result.stdout + result.stderr
+    for line in (
+        "the timings mean nothing",
+        "ok     graphs that share memory",
+        "attention, a chunk of 32",
+        "of a plain download",
+        "ok     an answer after a handover matches transformers",
+        "ok     every whole page of 33 tokens crossed",
+    ):
+        assert line in result.stdout
+
+
+def test_a_real_scale_without_a_gpu_is_refused():
+    result = gpu_check()
+    assert result.returncode == 2
+    assert "finds no GPU" in result.stderr
+
+
+def test_a_failed_check_is_named_and_the_rest_still_run(capsys):
+    bench = Bench(SCALES["tiny"])
+    with bench.checking("first"):
+        raise AssertionError("they differ")
+    with bench.checking("second"):
+        pass
+    assert bench.conclude() == 1
+    report = capsys.readouterr().out
+    assert all(text in report for text in ("they differ", "ok     second", "FAILED: first"))
