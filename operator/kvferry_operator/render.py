@@ -30,6 +30,7 @@ _STREAMING = {
     "haproxy.router.openshift.io/timeout": "3600s",
     "projectcontour.io/response-timeout": "3600s",
 }
+_PUBLIC_PATHS = ("/v1", "/health", "/fleet")  # /metrics needs no key, so it stays inside the cluster.
 _ADD_FIRST = {"maxSurge": "25%", "maxUnavailable": 0}
 _REMOVE_FIRST = {"maxSurge": 0, "maxUnavailable": 1}
 
@@ -101,7 +102,7 @@ def _network_policies(owner: Owner) -> list[Manifest]:
 
 def _ingress(owner: Owner, ingress: Ingress) -> Manifest:
     backend = {"service": {"name": owner.name, "port": {"name": "http"}}}
-    paths = [{"path": "/", "pathType": "Prefix", "backend": backend}]
+    paths = [{"path": path, "pathType": "Prefix", "backend": backend} for path in _PUBLIC_PATHS]
     spec: Manifest = {"rules": [{"host": ingress.host, "http": {"paths": paths}}]}
     if ingress.class_name:
         spec["ingressClassName"] = ingress.class_name
