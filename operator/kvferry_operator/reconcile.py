@@ -76,7 +76,8 @@ class Reconciler:
         if report != resource.get("status"):
             self._cluster.apply_status(resource, report)
             ready = status.conditions[0]
-            log.info("%s/%s: %s: %s", owner.namespace, owner.name, ready.reason, ready.message)
+            if ready.model_dump(by_alias=True) not in resource.get("status", {}).get("conditions", []):
+                log.info("%s/%s: %s: %s", owner.namespace, owner.name, ready.reason, ready.message)
         return Outcome.RETRY if refusal else Outcome.SETTLED
 
     def _converge(self, owner: Owner, spec: Spec, children: dict[Key, Manifest]) -> None:

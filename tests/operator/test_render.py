@@ -194,6 +194,7 @@ def test_the_ingress_suits_long_streams_and_the_users_annotations_win():
     annotations = made["metadata"]["annotations"]
     assert annotations[nginx + "proxy-buffering"] == "off"
     assert (annotations[nginx + "proxy-read-timeout"], annotations[nginx + "proxy-send-timeout"]) == ("3600", "60")
+    assert [path["path"] for path in made["spec"]["rules"][0]["http"]["paths"]] == ["/v1", "/health", "/fleet"]
     assert made["spec"]["ingressClassName"] == "edge"
     assert made["spec"]["tls"] == [{"hosts": ["llm.example.com"], "secretName": "cert"}]
     assert url(OWNER, parse(ingress=ingress)) == "https://llm.example.com"
