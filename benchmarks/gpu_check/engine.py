@@ -90,6 +90,7 @@ async def _time_streams(bench: Bench, decode: Client, streams: int) -> None:
     )
     began, ended = max(times[0] for times in answers), min(times[-1] for times in answers)
     contexts = [scale.stream_prompt + n for times in answers for n, at in enumerate(times) if began < at <= ended]
+    assert contexts, f"the worker never ran all {streams} streams at once"
     steps = len(contexts) / streams
     weight_bytes = 2 * (shape.layers * shape.layer_weights + shape.hidden * shape.vocabulary)
     read = steps * weight_bytes + sum(contexts) * shape.layers * shape.token_bytes

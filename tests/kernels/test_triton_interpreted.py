@@ -25,8 +25,10 @@ def run_case(name, dtype):
     CASES[name](triton_kernels(dtype))
 
 
-def run_step(step):
-    seeded(check_attention, step)(triton_kernels(torch.float16))
+def run_step(step, processors=1):
+    kernels = triton_kernels(torch.float16)
+    kernels._processors = processors
+    seeded(check_attention, step)(kernels)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -46,6 +48,11 @@ def test_offsets_into_the_cache_do_not_overflow_32_bits(interpreter):
 def test_every_one_of_many_uneven_chunks_finds_its_programs(interpreter):
     lengths = (1, 64, 1, 1, 63, 65, 128, 2, 129, 1, 30)
     interpreter(run_step, Step(singles=((4, 1),), chunks=tuple(enumerate(lengths)), heads=2, kv_heads=1))
+
+
+def test_a_context_split_as_finely_as_on_a_large_card_merges_to_the_same_answer(interpreter):
+    step = Step(singles=((8190, 1), (128, 1)), heads=2, kv_heads=1, sinks=True, sharpness=4.0)
+    interpreter(run_step, step, processors=132)
 
 
 def test_a_head_too_large_for_the_tiles_is_refused(interpreter):

@@ -40,6 +40,6 @@ def _copy_rows(
 def run(copy: Copy) -> None:
     buffers = np.empty((copy.layers, len(copy.parts), 4), np.int64)  # address and stride of destination, then source
     for part, (dst, src) in enumerate(copy.parts):
-        for column, value in enumerate((dst.addresses, dst.stride_bytes, src.addresses, src.stride_bytes)):
-            buffers[:, part, column] = value
+        buffers[:, part, 0], buffers[:, part, 1] = dst.addresses, dst.stride_bytes
+        buffers[:, part, 2], buffers[:, part, 3] = src.addresses, src.stride_bytes
     _copy_rows(buffers.reshape(-1, 4), copy.dst_indices.long().numpy(), copy.src_indices.long().numpy(), copy.row_bytes)

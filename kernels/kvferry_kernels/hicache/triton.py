@@ -13,7 +13,10 @@ _ACCESSES_IN_FLIGHT = 2048  # for each block: 32 KiB when they are 16 bytes wide
 
 
 @triton.jit
-def _row_pointers(base, stride, layer, index, live, TABLES: tl.constexpr, WORD: tl.constexpr, ALIGN: tl.constexpr):
+def _row_pointers(
+    base: tl.tensor, stride: tl.tensor, layer: tl.tensor, index: tl.tensor, live: tl.tensor,
+    TABLES: tl.constexpr, WORD: tl.constexpr, ALIGN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     start = tl.load(base + layer, live, 0) if TABLES else base
     return tl.multiple_of((start + index * stride).to(tl.pointer_type(WORD)), ALIGN)[:, None]
 
@@ -21,12 +24,12 @@ def _row_pointers(base, stride, layer, index, live, TABLES: tl.constexpr, WORD: 
 # Sizes that change from call to call must not each compile a kernel of their own.
 @triton.jit(do_not_specialize=["count", "dst_rows", "src_rows"], do_not_specialize_on_alignment=["dst_at", "src_at"])
 def copy_rows_kernel(
-    k_dst, v_dst, k_src, v_src,
-    k_dst_stride, v_dst_stride, k_src_stride, v_src_stride,
-    dst_at, src_at, count, dst_rows, src_rows,
+    k_dst: tl.tensor, v_dst: tl.tensor, k_src: tl.tensor, v_src: tl.tensor, k_dst_stride: tl.tensor,
+    v_dst_stride: tl.tensor, k_src_stride: tl.tensor, v_src_stride: tl.tensor, dst_at: tl.tensor, src_at: tl.tensor,
+    count: tl.tensor, dst_rows: tl.tensor, src_rows: tl.tensor,
     LAYERS: tl.constexpr, HAS_V: tl.constexpr, WORD: tl.constexpr, ALIGN: tl.constexpr, ROW_WORDS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_WORDS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Each buffer is a table of addresses, or for one layer the address itself. Strides are in bytes."""
     tiles_in_row: tl.constexpr = (ROW_WORDS + TILE_WORDS - 1) // TILE_WORDS
     for tile in range(tl.program_id(0), tl.cdiv(count * LAYERS, TILE_ROWS) * tiles_in_row, tl.num_programs(0)):

@@ -40,7 +40,7 @@ _SINGLE_TILES = {64: Tiles(16, 128, 4, 5), 128: Tiles(16, 64, 4, 5), 256: Tiles(
 
 
 @triton.jit
-def _first_seen(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+def _first_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     first = position * 0
     if WINDOW:
         first = tl.maximum(first, position - WINDOW + 1)
@@ -51,9 +51,11 @@ def _first_seen(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 @triton.jit
 def _absorb(
-    weighted, peak, total, query, keys, values, pages, block_stride, scale, start, low, high, first, last,
+    weighted: tl.tensor, peak: tl.tensor, total: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    pages: tl.tensor, block_stride: tl.tensor, scale: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor,
+    first: tl.tensor, last: tl.tensor,
     EDGE: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Add the tile of keys from position `start` to a running softmax.
 
     At an EDGE only positions in [low, high) are read, and each query takes those in its own [first, last].
@@ -76,21 +78,23 @@ def _absorb(
 
 
 @triton.jit
-def _nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr):
+def _nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A running softmax: the weighted sum of values, the peak score, and the total of the weights."""
     peak = tl.full([QUERIES], _NO_SCORE, tl.float32)
     return tl.zeros([QUERIES, WIDTH], tl.float32), peak, tl.zeros([QUERIES], tl.float32)
 
 
 @triton.jit
-def _with_sink(total, peak, sinks, head):
+def _with_sink(total: tl.tensor, peak: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
     if sinks is not None:
         total += tl.exp2(tl.minimum(tl.load(sinks + head) * _LOG2_E - peak, 126.0))
     return total
 
 
 @triton.jit
-def _find_tile(chunk_starts, chunks, tile, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+def _find_tile(
+    chunk_starts: tl.tensor, chunks: tl.tensor, tile: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """The chunk that a program serves, and which of its tiles.
 
     Chunk c's tiles are numbered from `queries before it // QUERIES + c`. That leaves each chunk enough, wastes at most
@@ -113,11 +117,12 @@ def _find_tile(chunk_starts, chunks, tile, GROUP: tl.constexpr, QUERIES: tl.cons
     do_not_specialize_on_alignment=["positions", "seats", "table", "chunk_starts"],
 )
 def chunks_kernel(
-    out, chunk_starts, chunks,
-    q, keys, values, table, positions, seats, sinks, q_stride, block_stride, table_stride, scale,
+    out: tl.tensor, chunk_starts: tl.tensor, chunks: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    table: tl.tensor, positions: tl.tensor, seats: tl.tensor, sinks: tl.tensor, q_stride: tl.tensor,
+    block_stride: tl.tensor, table_stride: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     CHUNK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A chunk's queries for one KV head are numbered by row, then head, and cut into tiles."""
     # Backwards, because a chunk's last tiles have the most to read and should start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -167,7 +172,10 @@ def chunks_kernel(
 
 
 @triton.jit
-def _split_row(positions, seats, row, splits, least, WINDOW: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr):
+def _split_row(
+    positions: tl.tensor, seats: tl.tensor, row: tl.tensor, splits: tl.tensor, least: tl.tensor,
+    WINDOW: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """What a row sees, [low, high), as `used` splits of `span` positions from `origin`. Padding uses none.
 
     This is worked out on the device so that one recorded launch suits every length.
@@ -184,11 +192,12 @@ def _split_row(positions, seats, row, splits, least, WINDOW: tl.constexpr, CHUNK
     do_not_specialize_on_alignment=["positions", "seats", "table"],
 )
 def single_rows_kernel(
-    partials, log_totals, splits, least,
-    q, keys, values, table, positions, seats, q_stride, block_stride, table_stride, scale,
+    partials: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, least: tl.tensor, q: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, table: tl.tensor, positions: tl.tensor, seats: tl.tensor, q_stride: tl.tensor,
+    block_stride: tl.tensor, table_stride: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     CHUNK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Attend to one split of one row's context, leaving its result and its weight for `merge_splits_kernel`."""
     row, split = tl.program_id(0) // KV_HEADS, tl.program_id(2)
     kv_head = tl.program_id(0) % KV_HEADS
@@ -218,10 +227,11 @@ def single_rows_kernel(
 
 @triton.jit(do_not_specialize=["splits", "least"], do_not_specialize_on_alignment=["positions", "seats"])
 def merge_splits_kernel(
-    out, partials, log_totals, splits, least, positions, seats, sinks,
+    out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, least: tl.tensor,
+    positions: tl.tensor, seats: tl.tensor, sinks: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
     MAX_SPLITS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     vector = tl.program_id(0)  # numbered by row, then head
     _, _, _, _, used = _split_row(positions, seats, vector // HEADS, splits, least, WINDOW, CHUNK, KEYS)
     split, column = tl.arange(0, MAX_SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)

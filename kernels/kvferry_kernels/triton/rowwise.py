@@ -16,7 +16,7 @@ _TILE = 2048
 
 
 @triton.jit
-def _rows_and_heads(tile, HEADS: tl.constexpr, VECTORS: tl.constexpr):
+def _rows_and_heads(tile: tl.tensor, HEADS: tl.constexpr, VECTORS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The row and head of each vector of a tile, as columns."""
     vector = (tile * VECTORS + tl.arange(0, VECTORS))[:, None]
     return (vector // HEADS).to(tl.int64), vector % HEADS
@@ -24,9 +24,10 @@ def _rows_and_heads(tile, HEADS: tl.constexpr, VECTORS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_kernel(
-    out, x, residual, weight, x_stride, residual_stride, rows, eps,
+    out: tl.tensor, x: tl.tensor, residual: tl.tensor, weight: tl.tensor, x_stride: tl.tensor,
+    residual_stride: tl.tensor, rows: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row, head = _rows_and_heads(tl.program_id(0), HEADS, VECTORS)
     column = tl.arange(0, WIDTH)[None, :]
     mask, offset = (row < rows) & (column < SIZE), head * SIZE + column
@@ -54,7 +55,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> 
 
 
 @triton.jit
-def _rotate(to, source, cos_sin, position, mask, HALF: tl.constexpr, WIDTH: tl.constexpr):
+def _rotate(
+    to: tl.tensor, source: tl.tensor, cos_sin: tl.tensor, position: tl.tensor, mask: tl.tensor,
+    HALF: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     """`to` and `source` point at the first halves of the vectors."""
     angle = cos_sin + position * (2 * HALF) + tl.arange(0, WIDTH)[None, :]
     cos, sin = tl.load(angle, mask), tl.load(angle + HALF, mask)
@@ -65,11 +69,12 @@ def _rotate(to, source, cos_sin, position, mask, HALF: tl.constexpr, WIDTH: tl.c
 
 @triton.jit(do_not_specialize=["rows", "table_stride"], do_not_specialize_on_alignment=["positions", "seats", "table"])
 def rope_and_store_kernel(
-    q, k, v, keys, values, cos_sin, positions, seats, table,
-    q_stride, k_stride, v_stride, block_stride, table_stride, rows,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
-    VECTORS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, cos_sin: tl.tensor,
+    positions: tl.tensor, seats: tl.tensor, table: tl.tensor, q_stride: tl.tensor, k_stride: tl.tensor,
+    v_stride: tl.tensor, block_stride: tl.tensor, table_stride: tl.tensor, rows: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr, VECTORS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     """The first programs rotate the queries, and the rest store keys and values."""
     column = tl.arange(0, WIDTH)[None, :]
     q_tiles = tl.cdiv(rows * HEADS, VECTORS)
@@ -105,8 +110,9 @@ def rope_and_store(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: Page
 
 @triton.jit(do_not_specialize=["rows"])
 def gated_kernel(
-    out, x, x_stride, rows, ACTIVATION: tl.constexpr, SIZE: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr
-):
+    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor,
+    ACTIVATION: tl.constexpr, SIZE: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     row, _ = _rows_and_heads(tl.program_id(0), 1, VECTORS)
     column = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
     mask = (row < rows) & (column < SIZE)

@@ -21,13 +21,16 @@ _COLDEST = tl.constexpr(1e-30)  # a GPU divides by multiplying with a reciprocal
 
 
 @triton.jit
-def _load_tile(logits, start, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _load_tile(logits: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     token = start + tl.arange(0, TILE)
     return tl.load(logits + token, token < VOCABULARY, -_INF).to(tl.float32)
 
 
 @triton.jit
-def _weigh_above(logits, pivot, peak, rate, BY_SHARE: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _weigh_above(
+    logits: tl.tensor, pivot: tl.tensor, peak: tl.tensor, rate: tl.tensor,
+    BY_SHARE: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The count or the share of the logits above `pivot`, the least of them, and the greatest of the others."""
     weight = tl.zeros([TILE], tl.float32)
     next_up, next_down = tl.full([TILE], _INF, tl.float32), tl.full([TILE], -_INF, tl.float32)
@@ -41,7 +44,10 @@ def _weigh_above(logits, pivot, peak, rate, BY_SHARE: tl.constexpr, VOCABULARY: 
 
 
 @triton.jit
-def _raise_floor(logits, low, limit, peak, rate, BY_SHARE: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _raise_floor(
+    logits: tl.tensor, low: tl.tensor, limit: tl.tensor, peak: tl.tensor, rate: tl.tensor,
+    BY_SHARE: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The least logit, from `low` up, above which lies less weight than `limit`.
 
     Both ends move to logits that exist, so the search is exact without taking a pass for each bit of a float.
@@ -60,8 +66,10 @@ def _raise_floor(logits, low, limit, peak, rate, BY_SHARE: tl.constexpr, VOCABUL
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps"])
 def find_floor_kernel(
-    bounds, logits, stride, temperatures, top_ks, top_ps, VOCABULARY: tl.constexpr, TILE: tl.constexpr
-):
+    bounds: tl.tensor, logits: tl.tensor, stride: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    VOCABULARY: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     """Store the peak and the floor of each row that is not greedy."""
     row = tl.program_id(0)
     temperature = tl.load(temperatures + row)
@@ -90,14 +98,14 @@ def find_floor_kernel(
 
 
 @triton.jit
-def _mix(word):
+def _mix(word: tl.tensor) -> tl.tensor:
     word = (word ^ (word >> 16)) * 0x85EBCA6B
     word = (word ^ (word >> 13)) * 0xC2B2AE35
     return word ^ (word >> 16)
 
 
 @triton.jit
-def _gumbel(seed, position, token):
+def _gumbel(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
     """`reference.gumbel`, in wrapping 32-bit arithmetic."""
     low = _mix(seed.to(tl.uint32) ^ _mix(position.to(tl.uint32) + 0x9E3779B9))
     high = _mix((seed >> 32).to(tl.uint32) ^ low)
@@ -107,9 +115,10 @@ def _gumbel(seed, position, token):
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "seeds", "positions"])
 def draw_kernel(
-    best_scores, best_tokens, bounds, logits, stride, temperatures, seeds, positions,
+    best_scores: tl.tensor, best_tokens: tl.tensor, bounds: tl.tensor, logits: tl.tensor, stride: tl.tensor,
+    temperatures: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
     VOCABULARY: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row, start = tl.program_id(0), tl.program_id(1) * TILE
     scores = _load_tile(logits + row.to(tl.int64) * stride, start, VOCABULARY, TILE)
     temperature = tl.load(temperatures + row)
@@ -124,7 +133,9 @@ def draw_kernel(
 
 
 @triton.jit
-def pick_kernel(tokens, best_scores, best_tokens, TILES: tl.constexpr, WIDTH: tl.constexpr):
+def pick_kernel(
+    tokens: tl.tensor, best_scores: tl.tensor, best_tokens: tl.tensor, TILES: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     first, tile = tl.program_id(0) * TILES, tl.arange(0, WIDTH)
     best = tl.argmax(tl.load(best_scores + first + tile, tile < TILES, -_INF), 0)
     tl.store(tokens + tl.program_id(0), tl.load(best_tokens + first + tl.minimum(best, TILES - 1)))
