@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import http.client
 import json
 import os
@@ -44,6 +45,7 @@ def main(settings: ServeSettings) -> None:
             "port": port,
             "api_key": [SecretStr(key) for key in api_keys(settings, address)],
         }
+        gc.collect()  # the hub client leaves its progress bars open, and they redraw themselves until collected
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
         with contextlib.suppress(asyncio.CancelledError):
             asyncio.run(_serve(settings.model_copy(update=changes), listener, host, began))
@@ -97,10 +99,10 @@ async def _start_member(children: Children, member: Member, bound: socket.socket
 async def _await_ready(children: Children, settings: ServeSettings, host: str) -> None:
     """Wait until the gateway is connected to every worker, so that the first request already finds the whole fleet."""
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    console = Console(stderr=True)
+    console = Console(stderr=True, soft_wrap=True)
     _say(f"Loading {settings.served_model_name} into {settings.prefill} prefill and {settings.decode} decode workers.")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        line = progress.add_task("")
+        line = progress.add_task("Starting")
         missing = Counter(settings.roles)
         while missing:
             progress.update(line, description=f"Waiting for {', '.join(missing.elements())}")

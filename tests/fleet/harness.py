@@ -16,7 +16,7 @@ from functools import cached_property
 import openai
 import torch
 
-from benchmarks.servers import Kvferry
+from benchmarks.servers import KVFERRY, Kvferry, Server
 from benchmarks.workloads import random_prompt
 
 PAGE = 16
@@ -128,3 +128,19 @@ class Fleet(Kvferry):
         cached = usage.prompt_tokens_details.cached_tokens
         self._received.append(usage.completion_tokens)
         return Answer(prompt_ids, choice.token_ids, text, cached, choice.finish_reason)
+
+
+class Replacement(Server):
+    """A worker started by hand on the port of a dead one. `env` is the dead one's environment, changed or not."""
+
+    def __init__(self, fleet, role, env):
+        self._fleet = fleet
+        self.port = int(env["KVFERRY_PORT"])
+        eventually(lambda: self.status() is None)
+        super().__init__([*KVFERRY, role], self.port, env)
+
+    def status(self):
+        return next((worker for worker in self._fleet.workers() if worker["port"] == self.port), None)
+
+    def _is_ready(self):
+        return self.status() is not None

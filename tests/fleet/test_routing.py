@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from benchmarks.servers import KVFERRY, Server, free_port
-from tests.fleet.harness import PAGE, Fleet, assert_greedy, eventually, prompt_of
+from tests.fleet.harness import PAGE, Fleet, Replacement, assert_greedy, eventually, prompt_of
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +31,27 @@ def test_a_new_gateway_sends_each_prompt_to_the_worker_that_redis_names(fleet):
         for index in (0, 2, 1, 3):  # an order in which taking turns would miss
             usage = client.completions.create(model=fleet.model, prompt=prompts[index], max_tokens=1).usage
             assert usage.prompt_tokens_details.cached_tokens == 10 * PAGE
+
+
+def test_a_worker_restarted_on_its_port_is_not_credited_with_its_old_pages(fleet, tiny_llama):
+    prompts = [prompt_of(10 * PAGE + 1, seed) for seed in range(2)]
+    for prompt in prompts:
+        fleet.complete(prompt, 1)
+    fleet.work()
+    eventually(lambda: all(worker["published_pages"] for worker in fleet.workers()))
+    old_ids = [worker["id"] for worker in fleet.workers()]
+    victim = fleet.member("decode")
+    env = victim.environ()
+    victim.kill()
+
+    with Replacement(fleet, "decode", env) as new:
+        assert new.status()["id"] not in old_ids
+        assert new.status()["published_pages"] == 0
+        answers = [fleet.complete(prompt, 4) for prompt in prompts]
+        fleet.work()
+    assert sorted(answer.cached_tokens for answer in answers) == [0, 10 * PAGE]
+    for answer in answers:
+        assert_greedy(tiny_llama[1], answer)
 
 
 def test_the_private_redis_needs_its_password_and_losing_it_loses_no_answer(fleet, tiny_llama):
