@@ -6,26 +6,52 @@ Everything here runs on the event loop's thread, so the scheduler and the cache 
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict, deque
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 from kvferry_engine.cache.pool import Pool
+from kvferry_engine.fetcher import Fetcher
 from kvferry_engine.loading import Loaded
+from kvferry_engine.meter import Meter
 from kvferry_engine.request import Request
-from kvferry_engine.scheduler import STEPS_IN_FLIGHT, Scheduler, Step
+from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT, Scheduler, Step
 from kvferry_engine.signals import Signal
-from kvferry_engine.transfer.ferry import Ferry
+from kvferry_engine.tiers.disk import Disk
+from kvferry_engine.tiers.saver import Saver
+from kvferry_engine.tiers.slab import Slab
+from kvferry_engine.tiers.tiers import Tiers
+from kvferry_engine.transfer.holder import Holder
 from kvferry_protocol.keys import root_key
 from kvferry_protocol.logs import log
-from kvferry_protocol.messages import Accepted, Failed, Fill, Filled, Generate, Message, Output, Started, Status, Tokens
+from kvferry_protocol.messages import (
+    Accepted,
+    Failed,
+    Fill,
+    Filled,
+    Generate,
+    Message,
+    Origin,
+    Output,
+    Started,
+    Status,
+    Tier,
+    Tokens,
+)
 
 Send = Callable[[Message], None]
 
 
 class Engine:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, disk: Disk | None = None) -> None:
         self.loaded = loaded
+        self.requests: dict[str, Request] = {}
+        self.progress = Signal()  # after anything that may have cached a page or ended a request
         self.pool = Pool(loaded.arena.layout, loaded.sizes.blocks)
+        self.tiers = Tiers(self.pool, Slab(loaded.arena, loaded.sizes.slab_blocks, loaded.device, self.pool), disk)
+        self.saver = Saver(self.tiers, disk, self.progress) if disk else None
+        self.fetcher = Fetcher(self.tiers)
+        self.holder = Holder(self.tiers, self._filling, self.progress)
         self.scheduler = Scheduler(
             self.pool,
             seats=loaded.limits.seats,
@@ -33,11 +59,13 @@ class Engine:
             fetch=self._fetch,
             started=self._started,
             filled=self._filled,
+            holds=self.tiers.holds,
         )
-        self.requests: dict[str, Request] = {}
-        self.ferry: Ferry | None = None  # None where pages cannot be transferred
-        self.progress = Signal()  # after anything that may have cached a page or ended a request
         self._generation_tokens = 0
+        self._resumed_tokens: Counter[Origin] = Counter()
+        self._prompt_meter, self._step_meter = Meter(), Meter()
+        self._prompt_meter.add(loaded.pace.chunk_tokens, loaded.pace.chunk_seconds)
+        self._step_meter.add(1, loaded.pace.step_seconds)
         self._wake = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
 
@@ -47,12 +75,12 @@ class Engine:
             send(refusal)
             return
         tokens, root = message.tokens, root_key(self.loaded.fingerprint, message.salt)
+        source = message.source if self.fetcher.peers else None
         if isinstance(message, Fill):
             whole = len(tokens) - len(tokens) % self.pool.layout.page_size
-            request = Request(message.id, tokens[:whole], root, None, whole, send)
+            request = Request(message.id, tokens[:whole], root, None, whole, send, source)
         else:
             max_length = min(len(tokens) + message.sampling.max_tokens, self.loaded.sizes.max_model_len)
-            source = message.source if self.ferry else None
             request = Request(message.id, list(tokens), root, message.sampling, max_length, send, source)
         self.requests[request.id] = request
         send(Accepted(request.id))
@@ -70,35 +98,74 @@ class Engine:
         return not self.requests and not self.scheduler.running
 
     def status(self) -> Status:
-        scheduler, pool, ferry = self.scheduler, self.pool, self.ferry
+        scheduler, pool, fetcher, slab = self.scheduler, self.pool, self.fetcher, self.tiers.slab
+        cached: dict[Tier, int] = {
+            "device": pool.used_blocks * slab.block_bytes,
+            "host": slab.pool.used_blocks * slab.block_bytes,
+            "disk": self.tiers.disk.used if self.tiers.disk else 0,
+        }
         return Status(
             running=scheduler.running,
             waiting=len(scheduler.waiting),
             queued_tokens=scheduler.queued_tokens(),
-            pinned_pages=pool.pinned_pages + (ferry.slab.pinned_pages if ferry else 0),
+            pinned_pages=pool.pinned_pages + slab.pool.pinned_pages,
             kv_cache_usage=pool.pinned_blocks / pool.blocks,
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             generation_tokens=self._generation_tokens,
             preemptions=scheduler.preemptions,
-            kv_bytes_sent=ferry.holder.bytes_sent if ferry else 0,
-            kv_bytes_received=ferry.fetcher.bytes_received if ferry else 0,
-            fetch_failures=ferry.fetcher.failures if ferry else 0,
+            kv_bytes_sent=self.holder.bytes_sent,
+            kv_bytes_received=fetcher.bytes_received,
+            fetch_failures=fetcher.failures.total(),
+            fetch_failures_by_reason=dict(fetcher.failures),
+            prompt_tokens_by_source={**self._resumed_tokens, "computed": scheduler.prompt_tokens_computed},
+            transfer_seconds=fetcher.peers.agent.read_seconds if fetcher.peers else 0,
+            cached_bytes=cached,
+            unsaved_pages=self.saver.unsaved_pages if self.saver else 0,
+            prompt_tokens_per_second=self._prompt_meter.rate,
+            step_seconds=1 / self._step_meter.rate,
+            peer_bytes_per_second=fetcher.peer_meter.rate,
+            disk_bytes_per_second=fetcher.disk_meter.rate,
         )
 
     async def run(self) -> None:
         flying: deque[tuple[Step, asyncio.Future[list[int]]]] = deque()
+        began = 0.0  # when the device turned to the oldest step in flight
         async with self._tasks:
+            if self.saver:
+                self.pool.kept = self.saver.keep
+                self._tasks.create_task(self.saver.run())
             while True:
                 await self._wake.wait()
                 self._wake.clear()
+                now = time.perf_counter()
+                if flying and flying[0][1].done():
+                    self._time(flying[0][0], now - began)
+                if not flying or flying[0][1].done():
+                    began = now
                 while flying and flying[0][1].done():
                     step, result = flying.popleft()
                     self._commit(step, result.result())
-                while len(flying) < STEPS_IN_FLIGHT and (next_step := self.scheduler.schedule()):
-                    result = asyncio.wrap_future(self.loaded.runner.submit(next_step))
+                while len(flying) < STEPS_IN_FLIGHT and (next_step := self._schedule()):
+                    result = asyncio.wrap_future(self.loaded.runner.submit(next_step, self.tiers.barrier()))
                     result.add_done_callback(lambda _: self._wake.set())
                     flying.append((next_step, result))
                 self.progress.notify()
+
+    def _schedule(self) -> Step | None:
+        step = self.scheduler.schedule()
+        self.tiers.flush()
+        return step
+
+    def _time(self, step: Step, seconds: float) -> None:
+        rows = sum(end - start for _, start, end, _ in step.spans)
+        if rows <= len(step.spans) + SHORT_EXTENSION:
+            self._step_meter.add(1, seconds)
+        elif rows >= self.loaded.pace.chunk_tokens:  # a smaller chunk mostly waits for the weights
+            self._prompt_meter.add(rows, seconds)
+
+    def _filling(self, request_id: str) -> bool:
+        """An answer with that id does not count: it may itself be waiting for the worker that asks."""
+        return request_id in self.requests and self.requests[request_id].sampling is None
 
     def _refusal(self, message: Fill | Generate) -> Failed | None:
         limit, vocab_size = self.loaded.sizes.max_model_len, self.loaded.vocab_size
@@ -126,16 +193,23 @@ class Engine:
     def _started(self, request: Request) -> None:
         log.info("request %s started at token %d of %d", request.id, request.computed, len(request.tokens))
         request.send(Started(request.id, request.computed))
+        page_size = self.pool.layout.page_size
+        for index, key in enumerate(request.keys[: request.computed // page_size]):
+            # A fill that some tier holds whole is not loaded: its reader takes the pages from where they are.
+            self._resumed_tokens[request.origins.get(index) or self.tiers.tier(key, 0) or "device"] += page_size
 
     def _filled(self, request: Request) -> None:
         del self.requests[request.id]
         request.send(Filled(request.id))
 
     def _fetch(self, request: Request) -> None:
-        async def fetch(ferry: Ferry) -> None:
-            await ferry.fetcher.fetch(request)
+        async def fetch() -> None:
+            await self.fetcher.fetch(request)
             self.scheduler.fetched(request, whole=not request.holding.missing())
             self._wake.set()
 
-        assert self.ferry is not None
-        self._tasks.create_task(fetch(self.ferry))
+        self.fetcher.load_from_slab(request)
+        if request.holding.missing():
+            self._tasks.create_task(fetch())
+        else:
+            self.scheduler.fetched(request, whole=True)

@@ -15,7 +15,7 @@ from kvferry_engine.memory import measure_memory
 from kvferry_engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from kvferry_engine.models.families import build_model, parse_config, read_config, row_values
 from kvferry_engine.models.weights import Weights
-from kvferry_engine.runner import Runner
+from kvferry_engine.runner import Pace, Runner
 from kvferry_engine.sizing import Sizes, StepLimits, describe_capacity, size_caches
 from kvferry_kernels.backends import load_kernels
 from kvferry_kernels.devices import Device, open_device
@@ -43,6 +43,7 @@ class Loaded:
     kernels: Kernels[Any]
     arena: Arena
     runner: Runner
+    pace: Pace
     limits: StepLimits
     sizes: Sizes
     fingerprint: str
@@ -77,7 +78,7 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     arena = Arena(layout, sizes.blocks, limits.seats, sizes.max_model_len, device)
     model.bind(arena.layer_views(kernels))
     runner = Runner(model, arena, kernels, device, limits.tokens, eager=settings.enforce_eager)
-    runner.warm_up()
+    pace = runner.warm_up()
     identity = (checkpoint.identity(), fields, str(kernels.dtype), layout.page_size, kernels.layout, LAYOUT_VERSION)
     fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
-    return Loaded(device, kernels, arena, runner, limits, sizes, fingerprint, config.vocab_size)
+    return Loaded(device, kernels, arena, runner, pace, limits, sizes, fingerprint, config.vocab_size)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kvferry_engine.cache.holding import Holding
 from kvferry_protocol.keys import page_keys
-from kvferry_protocol.messages import FinishReason, Message, Sampling, Source
+from kvferry_protocol.messages import FinishReason, Message, Origin, Sampling, Source
 
 
 @dataclass(slots=True, eq=False)
@@ -18,10 +18,13 @@ class Request:
     sampling: Sampling | None  # None only fills pages
     max_length: int  # of prompt and answer together
     send: Callable[[Message], None]  # to the gateway that asked
-    source: Source | None = None  # set until its fetch has ended
+    source: Source | None = None  # set until it has been fetched from
 
     keys: list[bytes] = field(default_factory=list)
     arrival: int = 0
+    rank: int = 0  # prompts are taken in this order
+    device_only: bool = False  # after a failed load, its next admission looks no further than the device
+    origins: dict[int, Origin] = field(default_factory=dict)  # of the pages that it was brought, by index
     started: bool = False
     ended: bool = False  # finished or cancelled
     finish_reason: FinishReason | None = None
@@ -30,8 +33,9 @@ class Request:
     holding: Holding = field(init=False)
     seat: int = -1
     leaving: bool = False  # gives up its seat and pages as soon as nothing is in flight
+    fetching: bool = False
     in_flight: int = 0  # steps, or a fetch, that may touch its pages
-    cached: int = 0  # tokens found in the worker's own cache
+    cached: int = 0  # tokens that the worker's own tiers held
     prompt_end: int = 0  # after a preemption the prompt includes the answer so far
     scheduled: int = 0  # tokens whose KV is written, or will be by a step in flight
     computed: int = 0

@@ -6,12 +6,13 @@ still sampling is copied into its row on the device.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from kvferry_engine.cache.arena import Arena
 from kvferry_engine.models.decoder import Decoder, Tail
 from kvferry_engine.request import Request
 from kvferry_engine.scheduler import SHORT_EXTENSION, Step
+from kvferry_engine.tiers.tiers import Barrier
 from kvferry_kernels.devices import Device
 from kvferry_kernels.interface import Batch, Kernels, SamplingRows
 
@@ -31,6 +33,12 @@ def _tensor(values: object, dtype: type = np.int32) -> Tensor:
 
 def _single_rows(positions: Tensor, seats: Tensor) -> Batch:
     return Batch(positions, seats, len(seats), seats.new_full((1,), len(seats)), 0)
+
+
+class Pace(NamedTuple):
+    chunk_tokens: int
+    chunk_seconds: float
+    step_seconds: float  # of one row
 
 
 @dataclass(slots=True)
@@ -44,6 +52,7 @@ class _Inputs:
     carried: Tensor | None  # [2, tokens]: rows of this step, and which of the last step's samples each takes
     sampled_rows: list[int]
     sampling: tuple[Tensor, ...]  # the fields of `SamplingRows`
+    barrier: Barrier | None = None
 
 
 class Runner:
@@ -51,7 +60,8 @@ class Runner:
         self, model: Decoder, arena: Arena, kernels: Kernels[Any], device: Device, step_tokens: int, *, eager: bool
     ) -> None:
         self._model, self._arena, self._kernels, self._device = model, arena, kernels, device
-        _, seats, _ = arena.tables.shape
+        _, seats, pages = arena.tables.shape
+        self._timed_chunk = min(max(step_tokens // 8, 1), pages * arena.layout.page_size)
         self._most_captured = 0 if eager else kernels.captured_rows(min(seats + SHORT_EXTENSION, step_tokens))
         most_rows = max(step_tokens, self._most_captured)
         self._rows = torch.zeros((3, -(-most_rows // 16) * 16), dtype=torch.int32, device=device.place)
@@ -61,20 +71,20 @@ class Runner:
         self._launcher = ThreadPoolExecutor(1, "device")
         self._collector = ThreadPoolExecutor(1, "results")
 
-    def submit(self, step: Step) -> Future[list[int]]:
+    def submit(self, step: Step, barrier: Barrier | None) -> Future[list[int]]:
         """Queue a step. Its result is the token of each span that samples."""
-        launched = self._launcher.submit(self._launch, self._prepare(step))
+        launched = self._launcher.submit(self._launch, self._prepare(step, barrier))
         return self._collector.submit(lambda: launched.result()())
 
-    def warm_up(self) -> None:
-        """Compile the kernels and capture the graphs, on padding rows, so that no request waits for either."""
-        self._launcher.submit(self._warm_up).result()
+    def warm_up(self) -> Pace:
+        """Compile the kernels and capture the graphs, so that no request waits for either, and time a first step."""
+        return self._launcher.submit(self._warm_up).result()
 
     def close(self) -> None:
         self._launcher.shutdown(cancel_futures=True)
         self._collector.shutdown(cancel_futures=True)
 
-    def _prepare(self, step: Step) -> _Inputs:
+    def _prepare(self, step: Step, barrier: Barrier | None) -> _Inputs:
         tokens: list[int] = []
         positions: list[int] = []
         seats: list[int] = []
@@ -118,6 +128,7 @@ class Runner:
                 _tensor([option.seed for option in options], np.int64),
                 _tensor([end for _, end in sampled]),
             ),
+            barrier=barrier,
         )
 
     def _table_entries(self, step: Step) -> Tensor:
@@ -140,6 +151,8 @@ class Runner:
         if inputs.carried is not None:
             targets, sources = upload(inputs.carried)
             self._rows[0].index_copy_(0, targets, self._samples.index_select(0, sources))
+        if inputs.barrier:
+            inputs.barrier.evictions.result()
         with kernels.busy():
             logits = self._forward(inputs, rows)
             if inputs.sampled_rows:
@@ -149,7 +162,15 @@ class Runner:
     def _forward(self, inputs: _Inputs, rows: int) -> Tensor:
         """The logits of the sampled rows."""
         upload, sampled = self._device.upload, inputs.sampled_rows
+        loads = inputs.barrier.loads if inputs.barrier else ()
+
+        def await_load(layer: int) -> None:
+            if loads:
+                loads[layer].result()()
+
         if not inputs.chunk_lengths and rows <= self._most_captured:
+            for layer in range(len(loads)):  # a graph cannot wait in the middle
+                await_load(layer)
             logits = self._capture(rows)()
             in_place = sampled[-1] == len(sampled) - 1
             return logits[: len(sampled)] if in_place else self._kernels.take_rows(logits, upload(_tensor(sampled)))
@@ -157,29 +178,32 @@ class Runner:
         starts = upload(_tensor(list(accumulate(inputs.chunk_lengths, initial=inputs.single_rows))))
         batch = Batch(positions, seats, inputs.single_rows, starts, max(inputs.chunk_lengths, default=0))
         if not sampled:
-            return self._kernels.run(partial(self._model.fill, tokens, batch))
+            return self._kernels.run(partial(self._model.fill, tokens, batch, await_load))
         indices = upload(_tensor(sampled))
         tail = Tail(indices, _single_rows(positions[indices], seats[indices]))
-        return self._kernels.run(partial(self._model.logits, tokens, batch, tail))
+        return self._kernels.run(partial(self._model.logits, tokens, batch, await_load, tail))
 
     def _capture(self, rows: int) -> Callable[[], Tensor]:
         if rows not in self._captured:
             tokens, positions, seats = self._rows[:, :rows]
-            forward = partial(self._model.logits, tokens, _single_rows(positions, seats))
+            forward = partial(self._model.logits, tokens, _single_rows(positions, seats), lambda layer: None)
             self._captured[rows] = self._kernels.capture(forward)
         return self._captured[rows]
 
-    def _warm_up(self) -> None:
-        def launch(single_rows: int, chunk_lengths: list[int]) -> None:
-            padding = np.zeros((3, single_rows + sum(chunk_lengths)))
-            padding[2, :single_rows] = -1
-            kinds = (np.float32, np.int32, np.float32, np.int64, np.int32)
-            sampling = tuple(_tensor([1], kind) for kind in kinds)
-            self._launch(_Inputs(_tensor(padding), single_rows, chunk_lengths, None, None, [0], sampling))()
+    def _warm_up(self) -> Pace:
+        def seconds(single_rows: int, chunk_length: int) -> float:
+            """Single rows are padding. A chunk needs a seat, but no page is in use yet, so it harms nothing."""
+            rows = np.zeros((3, single_rows + chunk_length))
+            rows[1, single_rows:], rows[2, :single_rows] = range(chunk_length), -1
+            sampling = tuple(_tensor([1], kind) for kind in (np.float32, np.int32, np.float32, np.int64, np.int32))
+            inputs = _Inputs(_tensor(rows), single_rows, [chunk_length] * bool(chunk_length), None, None, [0], sampling)
+            began = time.perf_counter()
+            self._launch(inputs)()
+            return time.perf_counter() - began
 
-        # A chunk needs a seat. No page is in use yet, so the one block that it writes does not matter.
-        launch(0, [1])
+        seconds(0, 1)
         sizes = {self._kernels.captured_rows(rows) for rows in range(1, self._most_captured + 1)} or {1}
         # The largest graph comes first, so that the others fit in its memory. A CPU can record as it goes.
         for rows in sorted(sizes, reverse=True) if self._device.place.type == "cuda" else [1]:
-            launch(rows, [])
+            seconds(rows, 0)
+        return Pace(self._timed_chunk, seconds(0, self._timed_chunk), seconds(min(sizes), 0))

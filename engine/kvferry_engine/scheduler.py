@@ -16,12 +16,17 @@ from operator import attrgetter
 from kvferry_engine.cache.holding import Holding
 from kvferry_engine.cache.pool import Page, Pool
 from kvferry_engine.request import Request
+from kvferry_protocol.reach import resume_point
 
 STEPS_IN_FLIGHT = 2
 SHORT_EXTENSION = 16  # tokens that go ahead of longer prompts, and can run as rows of a decode batch
 _WORTH_WAITING = 64  # tokens of prefix that a request waits for another to compute, rather than compute them too
 
+# A prompt can be overtaken by later ones of this many times its own uncached tokens in all, and by no more.
+_PATIENCE = 4
+
 _by_arrival = attrgetter("arrival")
+_by_rank = attrgetter("rank")
 
 Span = tuple[Request, int, int, bool]  # the request, its first position and the one after its last, whether it samples
 
@@ -42,8 +47,12 @@ class Scheduler:
         fetch: Callable[[Request], None],
         started: Callable[[Request], None],
         filled: Callable[[Request], None],
+        holds: Callable[[bytes, int], bool] | None = None,
     ) -> None:
-        """`fetch` must bring a request's missing pages, and then call `fetched`. The other two report progress."""
+        """`fetch` must bring a request's missing pages, and then call `fetched`. The next two report progress.
+
+        `holds(key, group)` says whether any of the worker's tiers has a page; by default there is only the pool.
+        """
         self.pool = pool
         self.waiting: list[Request] = []
         self.prompting: list[Request] = []  # admitted, until the last of the prompt is committed
@@ -54,6 +63,8 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._page_size = pool.layout.page_size
         self._fetch, self._started, self._filled = fetch, started, filled
+        self._holds = holds or pool.holds
+        self._arrived_tokens = 0
         self._free_seats = list(reversed(range(seats)))
         self._leaving = 0
         self._arrivals = count()
@@ -63,16 +74,20 @@ class Scheduler:
         return self.seats - len(self._free_seats)
 
     def queued_tokens(self) -> int:
-        admitted = sum(r.prompt_end - (r.cached if r.source else r.computed) for r in self.prompting)
+        admitted = sum(r.prompt_end - (r.cached if r.fetching else r.computed) for r in self.prompting)
         return admitted + sum(len(request.tokens) for request in self.waiting)
 
     def add(self, request: Request) -> None:
         request.arrival = next(self._arrivals)
         request.extend_keys(self._page_size)
-        if request.sampling is None and self.pool.resume_point(request.keys) == len(request.keys):
+        uncached = len(request.tokens) - self._cached_pages(request) * self._page_size
+        if not uncached:
             self._fill_from_cache(request)
-        else:
-            self.waiting.append(request)
+            return
+        # Cheap prompts, and so cache hits, go first. Each arrival ages those that wait by its own size.
+        request.rank = self._arrived_tokens + _PATIENCE * uncached
+        self._arrived_tokens += uncached
+        insort(self.waiting, request, key=_by_rank)
 
     def cancel(self, request: Request) -> None:
         request.ended = True
@@ -83,9 +98,13 @@ class Scheduler:
 
     def fetched(self, request: Request, *, whole: bool) -> None:
         """End a fetch. After a partial one the request is admitted anew, at whatever resume point the cache gives."""
-        request.source = None
+        request.device_only = not whole and not request.source
+        request.source, request.fetching = None, False
         if not whole:
             self._leave(request)
+        elif request.computed == request.prompt_end and not request.leaving:
+            self._start(request)
+            self._end_prompt(request)
         self._land(request)
 
     def schedule(self) -> Step | None:
@@ -136,20 +155,19 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
-        """Admit in order of arrival. A request that does not fit holds up later ones, so that it cannot starve."""
-        backlog = sum(request.prompt_end - request.scheduled for request in self.prompting if not request.source)
+        """Admit in order of rank. A request that does not fit holds up later ones, so that it cannot starve."""
         index = 0
         while index < len(self.waiting) and self._free_seats:
             request = self.waiting[index]
             if self._follows(request):
                 index += 1
                 continue
+            ahead = (other for other in self.prompting if other.rank <= request.rank and not other.fetching)
+            backlog = sum(other.prompt_end - other.scheduled for other in ahead)
             # Room reserved long before its use would only push cached pages out.
             if (backlog >= self._step_tokens and not request.source) or not self._seat(request):
                 return
             del self.waiting[index]
-            if not request.source and not request.ended:
-                backlog += request.prompt_end - request.scheduled
 
     def _follows(self, request: Request) -> bool:
         """Whether an admitted request is about to bring a prefix that this one shares."""
@@ -157,7 +175,7 @@ class Scheduler:
             most = min(request.reusable_pages(self._page_size), leader.prompt_end // self._page_size)
             shared = bisect_left(range(most), True, key=lambda index: request.keys[index] != leader.keys[index])
             tokens = shared * self._page_size
-            if tokens - leader.cached >= _WORTH_WAITING and (leader.source or leader.computed < tokens):
+            if tokens - leader.cached >= _WORTH_WAITING and (leader.fetching or leader.computed < tokens):
                 leader.holding.resume_points.add(shared)
                 return True
         return False
@@ -166,12 +184,12 @@ class Scheduler:
         """Admit a request if the pool has room for it."""
         page_size, length = self._page_size, len(request.tokens)
         request.extend_keys(page_size)
-        reusable = request.keys[: request.reusable_pages(page_size)]
-        cached = self.pool.resume_point(reusable)
+        reusable, cached = request.reusable_pages(page_size), self._cached_pages(request)
         if cached * page_size == length:
             self._fill_from_cache(request)
             return True
-        point = len(reusable) if request.source else cached
+        offered = request.source.pages if request.source else 0
+        point = max(cached, reusable if offered is None else min(offered, reusable))
         holding = Holding(self.pool, request.keys, point, length, STEPS_IN_FLIGHT * self._step_tokens)
         # Without a page to spare for each answer, a new request would be preempted as soon as it ran.
         if holding.cost + len(self.decoding) * self.pool.layout.lanes > self.pool.room:
@@ -179,17 +197,28 @@ class Scheduler:
         holding.acquire()
         # A repeat of this prompt resumes before its last token, and a chat's next turn may part from it sooner.
         end = length // page_size
-        holding.resume_points |= {self.pool.branch_point(reusable), max(end - 1, 0), end}
+        holding.resume_points |= {self._branch_point(request.keys[:reusable]), max(end - 1, 0), end}
         request.holding, request.seat = holding, self._free_seats.pop()
         request.cached, request.prompt_end = cached * page_size, length
         request.scheduled = request.computed = point * page_size
-        insort(self.prompting, request, key=_by_arrival)
-        if point > cached:
+        insort(self.prompting, request, key=_by_rank)
+        request.fetching, request.device_only = bool(holding.missing()), False
+        if request.fetching:
             request.in_flight += 1
             self._fetch(request)
         else:
             request.source = None
         return True
+
+    def _cached_pages(self, request: Request) -> int:
+        keys = request.keys[: request.reusable_pages(self._page_size)]
+        holds = self.pool.holds if request.device_only else self._holds
+        return resume_point(self.pool.layout.reaches, keys, self._page_size, holds)
+
+    def _branch_point(self, keys: list[bytes]) -> int:
+        """How many of these pages an earlier request shared, even if what resuming there needs is gone."""
+        groups = range(len(self.pool.layout.groups))
+        return next((n for n in range(len(keys), 0, -1) if any(self._holds(keys[n - 1], group) for group in groups)), 0)
 
     def _fill_from_cache(self, request: Request) -> None:
         holding = Holding(self.pool, request.keys, len(request.keys), len(request.tokens), 0)
@@ -201,7 +230,9 @@ class Scheduler:
 
     def _schedule_prompts(self, step: Step) -> None:
         budget = self._step_tokens - len(step.spans)
-        ready = [request for request in self.prompting if request.scheduled < request.prompt_end and not request.source]
+        ready = [
+            request for request in self.prompting if request.scheduled < request.prompt_end and not request.fetching
+        ]
         for request in sorted(ready, key=lambda request: request.prompt_end - request.scheduled > SHORT_EXTENSION):
             if budget <= 0:
                 return
@@ -229,8 +260,10 @@ class Scheduler:
 
     def _commit_prompt(self, request: Request, start: int, end: int) -> None:
         self.prompt_tokens_computed += end - start
-        if end < request.prompt_end or request.leaving:
-            return
+        if end == request.prompt_end and not request.leaving:
+            self._end_prompt(request)
+
+    def _end_prompt(self, request: Request) -> None:
         request.holding.end_reservation()
         self.prompting.remove(request)
         if request.sampling is None:
@@ -273,4 +306,4 @@ class Scheduler:
         request.seat, request.leaving = -1, False
         self._leaving -= 1
         if not request.ended:
-            insort(self.waiting, request, key=_by_arrival)
+            insort(self.waiting, request, key=_by_rank)

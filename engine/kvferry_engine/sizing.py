@@ -11,7 +11,7 @@ from kvferry_protocol.errors import SetupError
 from kvferry_protocol.settings import EngineSettings
 from kvferry_protocol.sizes import format_size
 
-_DEFAULT_SLAB_BYTES = 2**30
+_CPU_SLAB_BYTES = 2**30
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,13 @@ class Sizes:
 
 def size_caches(settings: EngineSettings, layout: Layout, memory: Memory, step_tokens: int, model_limit: int) -> Sizes:
     least_slab = max(group.blocks for group in layout.groups) * layout.block_bytes
-    slab = settings.host_cache_size or max(min(memory.host_default // 8, _DEFAULT_SLAB_BYTES), least_slab)
+    # On a CPU the slab is the same memory as the cache, only a copy further away. Pinning it for a GPU takes time.
+    usual_slab = (
+        min(memory.host_default // 8, _CPU_SLAB_BYTES)
+        if memory.device is None
+        else min(memory.host_default, memory.device)
+    )
+    slab = settings.host_cache_size or max(usual_slab, least_slab)
     if slab < least_slab:
         raise SetupError(f"--host-cache-size must hold at least one page; raise it to {format_size(least_slab)}")
     if memory.device is None:

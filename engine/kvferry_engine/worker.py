@@ -17,11 +17,10 @@ import uvloop
 
 from kvferry_engine.engine import Engine
 from kvferry_engine.loading import Loaded, Policy, load
+from kvferry_engine.tiers.disk import Disk
 from kvferry_engine.transfer.agent import Agent, transports
-from kvferry_engine.transfer.ferry import Ferry
-from kvferry_engine.transfer.fetcher import Fetcher
-from kvferry_engine.transfer.holder import Holder, Reader
-from kvferry_engine.transfer.slab import Slab
+from kvferry_engine.transfer.holder import Reader
+from kvferry_engine.transfer.peers import Peers
 from kvferry_protocol.directory import Publisher
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import configure_logging, log
@@ -37,24 +36,30 @@ from kvferry_protocol.messages import (
     ToWorker,
 )
 from kvferry_protocol.settings import Role, WorkerSettings
+from kvferry_protocol.sizes import format_size
 from kvferry_protocol.wire import Connection, accept
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SAVE_SECONDS = 3.0  # less than the launcher waits before it kills
 
 
 class Worker:
     def __init__(self, settings: WorkerSettings, role: Role, loaded: Loaded) -> None:
         self.id = f"{role}-{secrets.token_hex(6)}"
-        self.engine = engine = Engine(loaded)
+        disk = None
+        if settings.disk_cache_dir:
+            disk = Disk(settings.disk_cache_dir, role, settings.disk_cache_size, settings.local_workers)
+            log.info("disk cache: %s of %s used in %s", format_size(disk.used), format_size(disk.capacity), disk.folder)
+        elif settings.disk_cache_size:
+            raise SetupError("--disk-cache-size needs --disk-cache-dir")
+        self.engine = engine = Engine(loaded, disk)
         self._settings = settings
         self._secret = settings.fleet_secret.get_secret_value()
         self._connections: set[Connection[ToWorker]] = set()
         self._tasks = asyncio.TaskGroup()
+        slab, layout = engine.tiers.slab, engine.pool.layout
         if find_spec("nixl"):
-            slab = Slab(loaded.arena, loaded.sizes.slab_blocks, loaded.device)
-            agent = Agent(self.id, slab)
-            holder = Holder(engine.pool, slab, engine.requests, engine.progress)
-            engine.ferry = Ferry(
-                slab, agent, holder, Fetcher(engine.pool, slab, agent, self._secret, loaded.fingerprint)
-            )
+            engine.fetcher.peers = Peers(Agent(self.id, slab), slab, self._secret, loaded.fingerprint)
         elif role == "prefill":
             raise SetupError("a prefill worker hands its pages over through NIXL, which is not installed")
         self.announcement = Announce(
@@ -62,11 +67,19 @@ class Worker:
             role=role,
             fingerprint=loaded.fingerprint,
             page_size=settings.page_size,
-            reaches=engine.pool.layout.reaches,
+            reaches=layout.reaches,
             max_model_len=loaded.sizes.max_model_len,
             vocab_size=loaded.vocab_size,
             device=loaded.device.name,
-            transport=transports() if engine.ferry else None,
+            transport=transports() if engine.fetcher.peers else None,
+            page_bytes=[group.blocks * layout.block_bytes for group in layout.groups],
+            capacity_bytes={
+                "device": engine.pool.blocks * layout.block_bytes,
+                "host": len(slab.memory),
+                "disk": disk.capacity if disk else 0,
+            },
+            step_tokens=loaded.limits.tokens,
+            seats=loaded.limits.seats,
         )
 
     async def serve(self, listener: socket.socket) -> None:
@@ -78,8 +91,8 @@ class Worker:
         async with self._tasks:
             self._tasks.create_task(self._report())
             if self._settings.redis_url:
-                publisher = Publisher(self._settings.redis_url.get_secret_value(), self.id, self.engine.pool.page_ids)
-                self.engine.pool.watcher = publisher
+                publisher = Publisher(self._settings.redis_url.get_secret_value(), self.id, self.engine.tiers.snapshot)
+                self.engine.tiers.placed = publisher.placed
                 self._tasks.create_task(publisher.run())
             server = await asyncio.start_server(connected, sock=listener)
             log.info(
@@ -89,6 +102,16 @@ class Worker:
                 await self.engine.run()
             finally:
                 server.close()
+
+    async def serve_until_signalled(self, listener: socket.socket) -> None:
+        stop, saver = asyncio.Event(), self.engine.saver
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.serve(listener))
+            await stop.wait()
+            await self.engine.progress.until(lambda: not saver or not saver.unsaved_pages, _SAVE_SECONDS)
+            _exit()
 
     async def _converse(self, stream: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -112,19 +135,19 @@ class Worker:
                 self.engine.cancel(request)
 
     def _handle(self, message: ToWorker, reader: Reader) -> None:
-        engine, ferry = self.engine, self.engine.ferry
+        engine, peers = self.engine, self.engine.fetcher.peers
         match message:
             case Fill() | Generate():
                 engine.submit(message, reader.send)
             case Cancel():
                 if (request := engine.requests.get(message.id)) and request.send is reader.send:
                     engine.cancel(request)
-            case Lease() if ferry:
-                self._tasks.create_task(ferry.holder.lend(message, reader))
-            case Release() if ferry:
-                ferry.holder.release(message, reader)
-            case Describe() if ferry:
-                reader.send(ferry.agent.address)
+            case Lease() if peers:
+                self._tasks.create_task(engine.holder.lend(message, reader))
+            case Release() if peers:
+                engine.holder.release(message, reader)
+            case Describe() if peers:
+                reader.send(peers.agent.address)
 
     async def _report(self) -> None:
         engine = self.engine
@@ -139,15 +162,18 @@ class Worker:
 def run_worker(settings: WorkerSettings, policy: Policy, listener: socket.socket | None) -> None:
     """Load the model and serve until SIGTERM or SIGINT. The socket listens only once the worker can answer."""
     configure_logging(policy.role, settings.log_level)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # Nothing needs saving, and an orderly exit would wait for threads that a frozen peer can block.
-        signal.signal(number, lambda *_: os._exit(0))
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _exit)
     listener = listener or _bind(settings.host, settings.port)
     worker = Worker(settings, policy.role, load(settings, policy))
     torch.set_num_threads(1)  # torch's own threads would spin against those of the kernels
     sys.setswitchinterval(0.0005)  # so that the event loop cannot keep the device's thread from launching a step
     gc.freeze()
-    uvloop.run(worker.serve(listener))
+    uvloop.run(worker.serve_until_signalled(listener))
+
+
+def _exit(*_: object) -> None:
+    os._exit(0)  # an orderly exit would wait for threads that a frozen peer can block
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import mmap
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 from torch import Tensor
@@ -45,8 +45,15 @@ class Device:
         return lambda: values
 
     def aside(self) -> AbstractContextManager[object]:
-        """Work queued inside runs beside the model's, and is done on leaving."""
+        """Work queued inside runs in order, beside the model's."""
         return nullcontext()
+
+    def finish_aside(self) -> None:
+        """Wait for all that was queued `aside`."""
+
+    def mark(self) -> Callable[[], None]:
+        """A call, for any thread, after which that thread's work follows the work queued here so far."""
+        return lambda: None
 
 
 class CudaDevice(Device):
@@ -86,11 +93,15 @@ class CudaDevice(Device):
 
         return wait
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        with torch.cuda.stream(self._side_stream):
-            yield
+    def aside(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._side_stream)
+
+    def finish_aside(self) -> None:
+        with self.aside():
             _mark().synchronize()
+
+    def mark(self) -> Callable[[], None]:
+        return _mark().wait
 
 
 def _mark() -> torch.cuda.Event:

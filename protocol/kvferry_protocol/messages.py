@@ -28,6 +28,10 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Prompt = Annotated[list[Count], msgspec.Meta(min_length=1)]
 PageId = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES + 1, max_length=KEY_BYTES + 1)]
 FinishReason = Literal["stop", "length"]
+Tier = Literal["device", "host", "disk"]  # fastest first
+Origin = Tier | Literal["peer", "computed"]
+# The first three point at the network or a dead peer, and the next three at load.
+FetchFailure = Literal["unreachable", "timeout", "transfer", "lease", "slab_full", "not_held", "disk"]
 
 
 class Message(msgspec.Struct, tag=True):
@@ -49,17 +53,19 @@ class Source(msgspec.Struct, frozen=True):
     worker_id: str
     host: str
     port: int
+    pages: Count | None = None  # the resume point that it can give; None if it is filling the whole prompt
 
 
 # Gateway to worker. `id` is the request id: printable, and unique among a worker's live requests.
 
 
 class Fill(Message):
-    """Compute and cache the whole pages of `tokens`."""
+    """Cache the whole pages of `tokens`, computing those that no tier holds and that `source` cannot give."""
 
     id: str
     tokens: Prompt
     salt: bytes
+    source: Source | None = None
 
 
 class Generate(Message):
@@ -91,6 +97,10 @@ class Announce(Message):
     vocab_size: int
     device: str
     transport: str | None  # None where the worker cannot transfer pages
+    page_bytes: list[int] = []  # for each layer group
+    capacity_bytes: dict[Tier, int] = {}
+    step_tokens: int = 0  # the most tokens in a step
+    seats: int = 0  # the most requests running at once
 
 
 class Status(Message):
@@ -105,6 +115,16 @@ class Status(Message):
     kv_bytes_sent: int
     kv_bytes_received: int
     fetch_failures: int
+    fetch_failures_by_reason: dict[FetchFailure, int] = {}
+    prompt_tokens_by_source: dict[Origin, int] = {}  # a handed-over token is computed at prefill, and peer at decode
+    transfer_seconds: float = 0  # spent in the NIXL reads of `kv_bytes_received`
+    cached_bytes: dict[Tier, int] = {}
+    unsaved_pages: int = 0  # waiting to be written to disk
+    # Recent rates. The first two are measured at start-up too; the others are 0 while unknown.
+    prompt_tokens_per_second: float = 0
+    step_seconds: float = 0  # of a step without a prompt's chunk
+    peer_bytes_per_second: float = 0
+    disk_bytes_per_second: float = 0
 
 
 class Accepted(Message):
@@ -144,7 +164,7 @@ class Tokens(Message):
 
 
 class Lease(Message):
-    """Pin the longest possible run of `pages`, from the first, in the holder's slab."""
+    """Pin the longest possible run of `pages`, from the first, in the holder's slab, from whichever tier has them."""
 
     id: int
     request_id: str

@@ -70,7 +70,7 @@ class EngineSettings(Settings):
         None, description="KV cache on the device, per worker, such as 4GiB. Default: from the memory available."
     )
     host_cache_size: Size | None = Field(
-        None, description="Host memory per worker for pages in transit. Default: from the memory available."
+        None, description="Host memory per worker for evicted and travelling pages. Default: from the memory available."
     )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="Share of a GPU's memory that the workers on it use in all."
@@ -99,7 +99,18 @@ class ProcessSettings(ModelSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
 
 
-class WorkerSettings(EngineSettings, ProcessSettings):
+class DiskSettings(Settings):
+    """Where a worker keeps pages across restarts."""
+
+    disk_cache_dir: str | None = Field(
+        None, min_length=1, description="A folder for the disk tier of the KV cache, which workers may share."
+    )
+    disk_cache_size: Size | None = Field(
+        None, description="Disk per worker for that tier. Default: half of its share of the free space, up to 64GiB."
+    )
+
+
+class WorkerSettings(EngineSettings, DiskSettings, ProcessSettings):
     port: int = Field(8100, ge=0, le=65535, description="The port for gateways and other workers.")
     local_workers: int = Field(1, ge=1, description="How many workers divide this machine's memory.")
     device_workers: int = Field(1, ge=1, description="How many workers divide this worker's GPU.")

@@ -80,7 +80,7 @@ class Client:
     async def settle(self):
         """Wait until the worker is idle with nothing pinned, and return its status."""
         async with asyncio.timeout(60):
-            while not self.engine.idle or self.engine.status().pinned_pages:
+            while not self.engine.idle or self.engine.status().pinned_pages or self.engine.status().unsaved_pages:
                 await asyncio.sleep(0.005)
         assert self.engine.pool.room == self.engine.pool.blocks
         return self.engine.status()
@@ -106,3 +106,5 @@ async def worker(model, role="decode", *, kernels=None, **settings):
             serving.cancel()
     finally:
         loaded.runner.close()
+        if running.engine.tiers.disk:
+            running.engine.tiers.disk.close()

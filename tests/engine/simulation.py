@@ -11,6 +11,7 @@ from kvferry_engine.cache.layout import LayerCache, Layout
 from kvferry_engine.cache.pool import Pool
 from kvferry_engine.request import Request
 from kvferry_engine.scheduler import STEPS_IN_FLIGHT, Scheduler
+from kvferry_protocol.keys import page_id
 from kvferry_protocol.messages import Sampling, Source
 
 SOURCE = Source("holder", "127.0.0.1", 1)
@@ -29,7 +30,8 @@ class Simulation:
     def __init__(self, layout, blocks, *, step_tokens, seats=16, verify=True):
         self.layout, self.step_tokens, self.verify = layout, step_tokens, verify
         self.pool = Pool(layout, blocks)
-        self.pool.watcher = self
+        self.pool.named = lambda page: self.published.add(page_id(page.key, page.group))
+        self.pool.evicted = lambda page, spare: self.published.remove(page_id(page.key, page.group))
         self.published = set()
         self.fetching, self.requests, self.resumed = [], [], {}
         self.scheduler = Scheduler(
@@ -43,18 +45,11 @@ class Simulation:
         self.flying = deque()
         self.tables, self.contents, self.truth = {}, {}, {}
 
-    def added(self, page):
-        assert page not in self.published
-        self.published.add(page)
-
-    def removed(self, page):
-        self.published.remove(page)
-
     def add(self, prompt, max_tokens, *, fetch=False):
         """`max_tokens` of 0 only fills pages."""
         prompt = list(prompt if max_tokens else prompt[: len(prompt) - len(prompt) % self.layout.page_size])
         sampling = Sampling(max_tokens) if max_tokens else None
-        source = SOURCE if fetch and sampling else None
+        source = SOURCE if fetch else None
         request = Request("", prompt, b"", sampling, len(prompt) + max_tokens, None, source)
         self.truth[request] = list(prompt)
         self.requests.append(request)

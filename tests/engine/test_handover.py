@@ -93,22 +93,22 @@ async def test_the_target_of_a_stuck_read_is_quarantined_until_the_read_ends(lla
     folder, model = llama
     async with worker(folder, "prefill") as prefill, worker(folder) as decode:
         await decode.generate(prompt_of(40, 9), 1, through=prefill)
-        ferry, thaw = decode.engine.ferry, asyncio.Event()
-        read = ferry.agent.read
+        peers, thaw = decode.engine.fetcher.peers, asyncio.Event()
+        read = peers.agent.read
 
         async def stuck(*arguments):
             await thaw.wait()
             await read(*arguments)
 
-        monkeypatch.setattr(ferry.agent, "read", stuck)
+        monkeypatch.setattr(peers.agent, "read", stuck)
         monkeypatch.setattr(peer, "WAIT_SECONDS", 2)
         for seed in (1, 2):
             prompt = prompt_of(100, seed)
             assert (await decode.generate(prompt, 5, through=prefill)).tokens == greedy(model, prompt, 5)
-            assert ferry.slab.pinned_pages == 6
+            assert decode.engine.tiers.slab.pool.pinned_pages == 6
         thaw.set()
         await decode.settle()
-        await asyncio.wait([task for _, task in ferry.fetcher._peers.values()] or [asyncio.create_task(thaw.wait())])
+        await asyncio.wait([task for _, task in peers.links.values()] or [asyncio.create_task(thaw.wait())])
         assert (await decode.generate(prompt_of(100, 3), 1, through=prefill)).resumed == 96
 
 

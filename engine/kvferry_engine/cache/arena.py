@@ -22,10 +22,7 @@ class Arena:
     def layer_views(self, kernels: Kernels[Any]) -> list[PagedKV]:
         views = []
         for layer, place in zip(self.layout.layers, self.layout.places, strict=True):
-            keys, values = (
-                half[place.slot, :, place.offset : place.offset + place.size].view(kernels.dtype)
-                for half in (self.keys, self.values)
-            )
+            keys, values = (place.within(half).view(kernels.dtype) for half in (self.keys, self.values))
             keys, values = kernels.page_views(keys, values, layer.kv_heads, layer.head_dim)
             views.append(PagedKV(keys, values, self.tables[place.lane]))
         return views

@@ -125,6 +125,8 @@ class Holding:
                 self._pool.release(page, paid=index >= run.lasting)
             else:
                 self._pool.touch(self._keys[index], group)
+            if index < self._named:
+                self._pool.kept(self._keys[index], group)
 
     def held(self, group: int) -> int:
         return len(self._runs[group].pages)

@@ -9,8 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from kvferry_protocol.reach import Reach
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Larger blocks mean fewer block tables and less bookkeeping. They may leave this share of a page unused.
 _MOST_PADDING = 1 / 16
@@ -40,6 +44,10 @@ class Place:
     slot: int
     offset: int
     size: int
+
+    def within(self, half: Tensor) -> Tensor:
+        """The layer's `[blocks, size]` part of the `[slots, blocks, slot bytes]` that hold all keys, or all values."""
+        return half[self.slot, :, self.offset : self.offset + self.size]
 
 
 class Layout:

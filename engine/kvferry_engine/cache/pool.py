@@ -12,17 +12,10 @@ that someone pays for. Every held page is paid for or covered by its holder's re
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator
 
 from kvferry_engine.cache.layout import Layout
 from kvferry_protocol.keys import page_id
-from kvferry_protocol.reach import resume_point
-
-
-class Watcher(Protocol):
-    def added(self, page: bytes, /) -> None: ...
-    def removed(self, page: bytes, /) -> None: ...
 
 
 class Page:
@@ -43,7 +36,9 @@ class Pool:
         self.room = blocks
         self.pinned_pages = 0
         self.pinned_blocks = 0
-        self.watcher: Watcher | None = None
+        self.named: Callable[[Page], None] = lambda page: None
+        self.evicted: Callable[[Page, bool], None] = lambda page, spare: None  # told before its blocks are reused
+        self.kept: Callable[[bytes, int], None] = lambda key, group: None  # told what each request leaves, tail first
         self._free = list(reversed(range(blocks)))
         self._cached: list[dict[bytes, Page]] = [{} for _ in layout.groups]
         # Cached pages that nobody holds, oldest first. Spare ones are those after which no request is likely to resume.
@@ -53,16 +48,12 @@ class Pool:
     def find(self, key: bytes, group: int) -> Page | None:
         return self._cached[group].get(key)
 
-    def resume_point(self, keys: Sequence[bytes]) -> int:
-        cached = self._cached
-        return resume_point(self.layout.reaches, keys, self.layout.page_size, lambda key, group: key in cached[group])
+    def holds(self, key: bytes, group: int) -> bool:
+        return key in self._cached[group]
 
-    def branch_point(self, keys: Sequence[bytes]) -> int:
-        """How many pages of `keys` the tree has seen before, even if it lacks what resuming there needs."""
-        return max(
-            next((index + 1 for index in reversed(range(len(keys))) if keys[index] in cached), 0)
-            for cached in self._cached
-        )
+    @property
+    def used_blocks(self) -> int:
+        return self.blocks - len(self._free)
 
     def page_ids(self) -> Iterator[bytes]:
         return (page_id(key, group) for group, cached in enumerate(self._cached) for key in cached)
@@ -71,11 +62,11 @@ class Pool:
         """A blank page, which the caller must `hold` at once."""
         count = self.layout.groups[group].blocks
         while len(self._free) < count:
-            page, _ = (self._spare or self._idle).popitem(last=False)
+            spare = bool(self._spare)
+            page, _ = (self._spare if spare else self._idle).popitem(last=False)
             del self._cached[page.group][page.key]
             self._recycle(page)
-            if self.watcher:
-                self.watcher.removed(page_id(page.key, page.group))
+            self.evicted(page, spare)
         return Page(group, [self._free.pop() for _ in range(count)])
 
     def hold(self, page: Page, *, pay: bool = True) -> None:
@@ -109,15 +100,15 @@ class Pool:
         page.key = key
         cached = self._cached[page.group]
         twin = cached.get(key)
-        if twin is None:
-            if self.watcher:
-                self.watcher.added(page_id(key, page.group))
-        elif twin is not page:
+        if twin is page:
+            return True
+        if twin:
             if twin.holders:
                 return False
             self._unlist(twin)
             self._recycle(twin)
         cached[key] = page
+        self.named(page)
         return True
 
     def touch(self, key: bytes, group: int, *, spare: bool = False) -> None:

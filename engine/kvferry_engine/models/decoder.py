@@ -20,6 +20,8 @@ from kvferry_engine.models.stream import Stream
 from kvferry_engine.models.weights import Weights
 from kvferry_kernels.interface import Batch, PagedKV
 
+Hook = Callable[[int], None]  # called with a layer's index in `stores`, before anything touches its cache
+
 
 class Tail(NamedTuple):
     """The rows of a step that are sampled, and a batch of them alone."""
@@ -77,14 +79,14 @@ class Decoder:
         for attention, cache in zip(self._storing, caches, strict=True):
             attention.cache = cache
 
-    def fill(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def fill(self, tokens: Tensor, batch: Batch, before: Hook) -> Tensor:
         """Write the rows' KV. The result means nothing."""
-        return self._store(self.begin(tokens, batch))
+        return self._store(self.begin(tokens, batch), before)
 
-    def logits(self, tokens: Tensor, batch: Batch, tail: Tail | None = None) -> Tensor:
+    def logits(self, tokens: Tensor, batch: Batch, before: Hook, tail: Tail | None = None) -> Tensor:
         """Write the rows' KV, and return the logits of the `tail`, or of every row."""
         stream = self.begin(tokens, batch)
-        q = self._store(stream)
+        q = self._store(stream, before)
         if tail:
             q = self.kernels.take_rows(q.flatten(1), tail.rows).view(-1, *q.shape[1:])
             stream = stream.narrowed(*tail)
@@ -99,8 +101,11 @@ class Decoder:
     def begin(self, tokens: Tensor, batch: Batch) -> Stream:
         return Stream(self.kernels, batch, self.kernels.embed(tokens, self._embedding))
 
-    def _store(self, stream: Stream) -> Tensor:
-        update = None
-        for layer in self._layers[: len(self._storing) - 1]:
-            update = layer.finish(layer.store(update, stream), stream)
-        return self._layers[len(self._storing) - 1].store(update, stream)
+    def _store(self, stream: Stream, before: Hook) -> Tensor:
+        before(0)
+        q = self._layers[0].store(None, stream)
+        for index in range(1, len(self._storing)):
+            update = self._layers[index - 1].finish(q, stream)
+            before(index)
+            q = self._layers[index].store(update, stream)
+        return q

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from kvferry_engine.transfer.slab import Blocks, Slab
+from kvferry_engine.tiers.slab import Slab
+from kvferry_engine.transfer.errors import FetchError
 from kvferry_protocol.messages import SlabAddress
 
 Result = TypeVar("Result")
+Blocks = Sequence[Sequence[int]]  # of each of several pages
 
 _IDLE_MICROSECONDS = 100_000  # at NIXL's default of 0, its progress thread spins a whole core
 _FIRST_POLL_SECONDS = 0.001
 _LAST_POLL_SECONDS = 0.5
-
-
-class TransferError(ConnectionError):
-    """NIXL reported a failure. Nothing more will be written for the call that failed."""
 
 
 def transports() -> str:
@@ -47,11 +46,12 @@ class Agent:
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
         from nixl import nixl_agent, nixl_agent_config
 
+        self.read_seconds = 0.0
         self._slab = slab
         self._thread = ThreadPoolExecutor(1, "nixl")
         self._agent = nixl_agent(name, nixl_agent_config(backends=["UCX"], prog_thread_delay_us=_IDLE_MICROSECONDS))
         self._agent.register_memory([(slab.memory.data_ptr(), len(slab.memory), 0, "")], "DRAM")
-        self.address = SlabAddress(self._agent.get_agent_metadata(), slab.memory.data_ptr(), slab.blocks)
+        self.address = SlabAddress(self._agent.get_agent_metadata(), slab.memory.data_ptr(), slab.pool.blocks)
 
     async def add_peer(self, address: SlabAddress) -> None:
         await self._call(self._agent.add_remote_agent, address.agent_metadata)
@@ -69,7 +69,7 @@ class Agent:
             descriptors = self._agent.get_xfer_descs
             return self._agent.initialize_xfer("READ", descriptors(local, "DRAM"), descriptors(remote, "DRAM"), name)
 
-        handle = await self._call(prepare)
+        began, handle = time.perf_counter(), await self._call(prepare)
         try:
             state, delay = await self._call(self._agent.transfer, handle), _FIRST_POLL_SECONDS
             while state == "PROC":
@@ -77,7 +77,8 @@ class Agent:
                 delay = min(delay * 1.1, _LAST_POLL_SECONDS)
                 state = await self._call(self._agent.check_xfer_state, handle)
             if state != "DONE":
-                raise TransferError("NIXL reported a failed read")
+                raise FetchError("transfer", "NIXL reported a failed read")
+            self.read_seconds += time.perf_counter() - began
         finally:
             self._thread.submit(self._agent.release_xfer_handle, handle)
 
@@ -85,4 +86,4 @@ class Agent:
         try:
             return await asyncio.wrap_future(self._thread.submit(function, *arguments))
         except Exception as error:  # NIXL's errors have no base class of their own
-            raise TransferError(f"NIXL: {error}") from error
+            raise FetchError("transfer", f"NIXL: {error}") from error

@@ -1,17 +1,12 @@
-"""Lends cached pages to readers.
-
-A lease pins slab room only. Device pages are gathered unpinned and checked afterwards, so no reader can keep the
-scheduler from memory that it has promised, and the step loop never waits for the slab.
-"""
+"""Lends pages to readers, from any tier. A lease pins slab room only, so the step loop never waits for a reader."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from itertools import takewhile
 
-from kvferry_engine.cache.pool import Page, Pool
 from kvferry_engine.signals import Signal
-from kvferry_engine.transfer.slab import Slab
+from kvferry_engine.tiers.tiers import Tiers
 from kvferry_protocol.keys import split_page_id
 from kvferry_protocol.messages import Grant, Lease, Message, Release, Released
 
@@ -34,29 +29,29 @@ class Reader:
 
 
 class Holder:
-    def __init__(self, pool: Pool, slab: Slab, live_requests: Container[str], progress: Signal) -> None:
+    def __init__(self, tiers: Tiers, filling: Callable[[str], bool], progress: Signal) -> None:
+        """`filling` says whether this worker is still filling pages for a request id."""
         self.bytes_sent = 0
-        self._pool, self._slab, self._live_requests, self._progress = pool, slab, live_requests, progress
+        self._tiers, self._filling, self._progress = tiers, filling, progress
 
     async def lend(self, lease: Lease, reader: Reader) -> None:
-        names = [split_page_id(page) for page in lease.pages]
-        names = list(takewhile(lambda name: name[1] < len(self._pool.layout.groups), names))
+        tiers, groups = self._tiers, len(self._tiers.device.layout.groups)
+        names = list(takewhile(lambda name: name[1] < groups, map(split_page_id, lease.pages)))
+
+        def ready() -> bool:
+            return bool(names) and tiers.holds(*names[0])
 
         def coming() -> bool:
-            return bool(names) and (lease.request_id in self._live_requests or bool(self._pool.find(*names[0])))
+            return ready() or (bool(names) and self._filling(lease.request_id))
 
-        await self._progress.until(lambda: not coming() or self._pool.find(*names[0]), ANSWER_SECONDS)
-        pages = [page for page in takewhile(bool, (self._pool.find(*name) for name in names)) if page]
-        room = await self._slab.take([page.group for page in pages], ANSWER_SECONDS) if pages else []
-        try:
-            granted = await self._gather(pages[: len(room)], room)
-            reader.send(Grant(lease.id, granted, coming()))
-            if granted:
-                reader.leases[lease.id] = sum(map(len, granted)) * self._slab.block_bytes
-                await reader.changed.until(lambda: reader.closed or lease.id not in reader.leases, LEASE_SECONDS)
-        finally:
+        await self._progress.until(lambda: ready() or not coming(), ANSWER_SECONDS)
+        pages = await tiers.stage(names, ANSWER_SECONDS) if ready() else []
+        reader.send(Grant(lease.id, [page.blocks for page in pages], coming()))
+        if pages:
+            reader.leases[lease.id] = sum(len(page.blocks) for page in pages) * tiers.slab.block_bytes
+            await reader.changed.until(lambda: reader.closed or lease.id not in reader.leases, LEASE_SECONDS)
             reader.leases.pop(lease.id, None)
-            self._slab.give_back(room)
+            tiers.slab.release(pages)
             self._progress.notify()
 
     def release(self, release: Release, reader: Reader) -> None:
@@ -64,9 +59,3 @@ class Holder:
         self.bytes_sent += size
         reader.send(Released(release.id, held=size > 0))
         reader.changed.notify()
-
-    async def _gather(self, pages: list[Page], room: list[list[int]]) -> list[list[int]]:
-        """The slab blocks of those first pages that were not evicted before their copy was done."""
-        if pages:
-            await self._slab.gather(room, [page.blocks for page in pages])
-        return room[: len(list(takewhile(lambda page: self._pool.find(page.key, page.group) is page, pages)))]

@@ -7,13 +7,14 @@ or the holder is gone, and until then no other read goes to that holder, so each
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from itertools import count
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
-from kvferry_engine.transfer.agent import Agent, TransferError
-from kvferry_engine.transfer.slab import Blocks, Slab
+from kvferry_engine.cache.pool import Page
+from kvferry_engine.tiers.slab import Slab
+from kvferry_engine.transfer.agent import Agent, Blocks
+from kvferry_engine.transfer.errors import FetchError
 from kvferry_protocol.messages import (
     Announce,
     Describe,
@@ -38,7 +39,7 @@ class Peer:
         self._connection: Connection[FromWorker]
         self._address: SlabAddress
         self._opened = asyncio.Event()
-        self._failure: OSError | None = None
+        self._failure: FetchError | None = None
         self._answers: dict[int, asyncio.Queue[Grant | Released | None]] = {}
         self._ids = count()
         self._reading = asyncio.Lock()
@@ -56,40 +57,42 @@ class Peer:
                         self._answers[message.id].put_nowait(message)
             finally:
                 self._connection.close()
-        except OSError as error:
+        except FetchError as error:
             self._failure = self._failure or error
+        except OSError as error:
+            self._failure = self._failure or FetchError("unreachable", str(error) or "it did not answer")
         self._opened.set()
         for answers in self._answers.values():
             answers.put_nowait(None)
         async with self._reading:
             if self._quarantine:
                 await self._quarantine
-            with suppress(TransferError):  # NIXL drops a dead peer by itself, and may never have had this one
+            with suppress(FetchError):  # NIXL drops a dead peer by itself, and may never have had this one
                 await self._agent.remove_peer(self._source.worker_id)
 
     async def lease(self, request_id: str, pages: list[bytes]) -> Grant:
         await self._opened.wait()
         return await self._ask(Lease(next(self._ids), request_id, pages), Grant)
 
-    @asynccontextmanager
-    async def read(self, grant: Grant, groups: list[int]) -> AsyncIterator[Blocks]:
-        """End a lease by reading as many of its pages as there is room for. They lie in the slab while this is held."""
+    async def read(self, grant: Grant, groups: list[int]) -> list[Page]:
+        """End a lease by reading as many of its pages as there is room for. The caller releases them from the slab."""
         try:
             async with self._reading:
                 self._check()
                 room = await self._slab.take(groups[: len(grant.blocks)], WAIT_SECONDS)
                 if not room:
-                    raise TimeoutError("the slab stayed full")
+                    raise FetchError("slab_full", "the slab stayed full")
                 await self._transfer(room, grant.blocks[: len(room)])
-        except OSError:
+        except FetchError:
             self._connection.send(Release(grant.id))
             raise
         try:
             if not (await self._ask(Release(grant.id), Released)).held:
-                raise TimeoutError("the lease ran out during the read")
-            yield room
-        finally:
-            self._slab.give_back(room)
+                raise FetchError("lease", "the lease ran out during the read")
+        except FetchError:
+            self._slab.release(room)
+            raise
+        return room
 
     async def _open(self, fingerprint: str) -> None:
         async with asyncio.timeout(WAIT_SECONDS):
@@ -105,20 +108,21 @@ class Peer:
         self._address = address
         self._opened.set()
 
-    async def _transfer(self, room: Blocks, sources: Blocks) -> None:
-        """On a failure this gives the room back, as soon as nothing can write to it."""
+    async def _transfer(self, room: list[Page], sources: Blocks) -> None:
+        """On a failure this releases the room, as soon as nothing can write to it."""
 
-        async def give_back() -> None:
+        async def release() -> None:
             await asyncio.gather(reading, return_exceptions=True)
-            self._slab.give_back(room)
+            self._slab.release(room)
 
-        reading = asyncio.create_task(self._agent.read(self._source.worker_id, self._address, room, sources))
+        targets = [page.blocks for page in room]
+        reading = asyncio.create_task(self._agent.read(self._source.worker_id, self._address, targets, sources))
         try:
             async with asyncio.timeout(WAIT_SECONDS):
                 await asyncio.shield(reading)
-        except OSError as error:
-            self._quarantine = asyncio.create_task(give_back())
-            raise self._fail(error if reading.done() else TimeoutError("a read timed out")) from error
+        except (FetchError, TimeoutError) as error:
+            self._quarantine = asyncio.create_task(release())
+            self._fail(error if isinstance(error, FetchError) else FetchError("timeout", "a read timed out"))
 
     async def _ask(self, question: Lease | Release, kind: type[Answer]) -> Answer:
         self._check()
@@ -127,19 +131,20 @@ class Peer:
         try:
             async with asyncio.timeout(WAIT_SECONDS):
                 answer = await answers.get()
-        except TimeoutError as error:
-            raise self._fail(TimeoutError("it stopped answering")) from error
+        except TimeoutError:
+            self._fail(FetchError("timeout", "it stopped answering"))
         finally:
             del self._answers[question.id]
         if not isinstance(answer, kind):
-            raise self._fail(WireError(str(self._failure or "it answered out of turn")))
+            self._fail(FetchError("unreachable", "it answered out of turn"))
         return answer
 
     def _check(self) -> None:
         if self._failure:
-            raise ConnectionError(str(self._failure) or "it did not answer")
+            raise FetchError(self._failure.reason, str(self._failure))
 
-    def _fail(self, error: OSError) -> OSError:
+    def _fail(self, error: FetchError) -> NoReturn:
+        """End the link. The first failure is the one reported."""
         self._failure = self._failure or error
         self._connection.close()
-        return error
+        raise FetchError(self._failure.reason, str(self._failure))

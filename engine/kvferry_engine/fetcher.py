@@ -1,0 +1,119 @@
+"""Brings an admitted request the pages that its device lacks: from the slab, then the disk, then a peer.
+
+A fetch only saves work. Whatever goes wrong, it just ends, and the request computes from what it got.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
+
+from kvferry_engine.cache.pool import Page
+from kvferry_engine.meter import Meter
+from kvferry_engine.request import Request
+from kvferry_engine.tiers.tiers import Name, Tiers
+from kvferry_engine.transfer.errors import FetchError
+from kvferry_engine.transfer.peers import Peers
+from kvferry_protocol.keys import page_id
+from kvferry_protocol.logs import log
+from kvferry_protocol.messages import FetchFailure, Origin
+
+_BATCHES_AT_ONCE = 2  # one is read while the other is gathered or scattered
+_ROOM_SECONDS = 5.0
+_RATE_SECONDS = 60.0
+
+Wanted = list[tuple[int, int]]  # the index and group of each page
+
+
+class Fetcher:
+    def __init__(self, tiers: Tiers) -> None:
+        self.peers: Peers | None = None  # None where NIXL is not installed
+        self.bytes_received = 0
+        self.failures: Counter[FetchFailure] = Counter()
+        self.peer_meter, self.disk_meter = Meter(_RATE_SECONDS), Meter(_RATE_SECONDS)
+        self._tiers = tiers
+
+    def load_from_slab(self, request: Request) -> None:
+        """These pages count as there at once: the step that reads them waits for their copy, layer by layer."""
+        for index, group in request.holding.missing():
+            if source := self._tiers.slab.pool.find(request.keys[index], group):
+                self._tiers.load(request.holding.add(index, group), source)
+                request.origins[index] = "host"
+
+    async def fetch(self, request: Request) -> None:
+        missing = request.holding.missing()
+        local = [(index, group) for index, group in missing if self._tiers.holds(request.keys[index], group)]
+        await self._bring(request, local, "disk", self._from_disk)
+        if request.source and self.peers and (missing := request.holding.missing()):
+            peer = self.peers.get(request.source)
+
+            async def from_peer(names: list[Name]) -> list[Page]:
+                grant = await peer.lease(request.id, [page_id(*name) for name in names])
+                if not grant.blocks and not grant.coming:
+                    raise FetchError("not_held", "it does not have the rest")
+                if not grant.blocks:
+                    return []
+                began = time.perf_counter()
+                pages = await peer.read(grant, [group for _, group in names])
+                self.bytes_received += self._size(pages)
+                self.peer_meter.add(self._size(pages), time.perf_counter() - began)
+                for page, (key, _) in zip(pages, names, strict=False):
+                    self._tiers.slab.pool.name(page, key)
+                return pages
+
+            if await self._bring(request, missing, "peer", from_peer):
+                holder, rate = request.source.worker_id, self.peer_meter.rate / 1e9
+                log.info("request %s fetched %d pages from %s at %.2f GB/s", request.id, len(missing), holder, rate)
+
+    async def _from_disk(self, names: list[Name]) -> list[Page]:
+        began = time.perf_counter()
+        pages = await self._tiers.stage(names, _ROOM_SECONDS)
+        if pages:
+            self.disk_meter.add(self._size(pages), time.perf_counter() - began)
+        elif self._tiers.holds(*names[0]):
+            raise FetchError("slab_full", "the slab stayed full")
+        else:
+            raise FetchError("disk", "a page was evicted or damaged")
+        return pages
+
+    async def _bring(
+        self, request: Request, wanted: Wanted, origin: Origin, stage: Callable[[list[Name]], Awaitable[list[Page]]]
+    ) -> bool:
+        """Pass pages through the slab, batch by batch. `stage` holds there as many as it can, from the first."""
+        slab, queue = self._tiers.slab, deque(wanted)
+        errors: list[FetchError] = []
+
+        async def work() -> None:
+            while queue and not errors and not request.ended:
+                batch = [queue.popleft() for _ in range(slab.batch(group for _, group in queue))]
+                try:
+                    while batch and not request.ended:
+                        pages = await stage([(request.keys[index], group) for index, group in batch])
+                        await self._scatter(request, batch[: len(pages)], pages, origin)
+                        del batch[: len(pages)]
+                except FetchError as error:
+                    errors.append(error)
+
+        if wanted:
+            await asyncio.gather(*(work() for _ in range(_BATCHES_AT_ONCE)))
+        if errors and not request.ended:
+            self.failures[errors[0].reason] += 1
+            source = request.source.worker_id if request.source and origin == "peer" else "its disk"
+            log.warning("request %s could not fetch all its pages from %s: %s", request.id, source, errors[0])
+        return not errors and not request.ended
+
+    async def _scatter(self, request: Request, wanted: Wanted, sources: list[Page], origin: Origin) -> None:
+        if not sources:
+            return
+        targets = [request.holding.add(index, group) for index, group in wanted]
+        self._tiers.flush()  # what those evicted must be written back before they are overwritten
+        await asyncio.wrap_future(self._tiers.slab.copier.to_device(targets, sources))
+        for (index, _), page in zip(wanted, targets, strict=True):
+            self._tiers.device.name(page, request.keys[index])
+            request.origins[index] = origin
+        self._tiers.slab.release(sources)
+
+    def _size(self, pages: list[Page]) -> int:
+        return sum(len(page.blocks) for page in pages) * self._tiers.slab.block_bytes

@@ -1,0 +1,127 @@
+"""Knows which tiers hold each page, and moves pages between the device and the slab.
+
+The scheduler evicts and admits without waiting. The copies that this calls for are collected, and `flush` queues them
+before anything else can write to the blocks concerned. Its `Barrier` tells the next step what to wait for.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import chain, takewhile
+from typing import NamedTuple
+
+from kvferry_engine.cache.pool import Page, Pool
+from kvferry_engine.tiers.copier import Gate
+from kvferry_engine.tiers.disk import Disk
+from kvferry_engine.tiers.slab import Slab
+from kvferry_protocol.keys import page_id, split_page_id
+from kvferry_protocol.messages import Tier
+
+Name = tuple[bytes, int]  # a page's key and group
+
+
+class Barrier(NamedTuple):
+    evictions: Future[None]  # until this is done, a step could overwrite a page that is being written back
+    loads: Sequence[Gate]  # for each layer, or empty
+
+
+class Tiers:
+    def __init__(self, device: Pool, slab: Slab, disk: Disk | None) -> None:
+        self.device, self.slab, self.disk = device, slab, disk
+        self.placed: Callable[[bytes, Tier | None], None] | None = None  # told each page's fastest tier as it changes
+        self._evicted: list[Page] = []
+        self._loads: list[tuple[Page, Page]] = []  # on the device, and in the slab
+        self._barrier: Barrier | None = None
+        device.named = slab.pool.named = self._announce
+        device.evicted = self._write_back
+        slab.pool.evicted = lambda page, spare: self._announce(page)
+        if disk:
+            disk.changed = lambda page: self.placed(page, self.tier(*split_page_id(page))) if self.placed else None
+
+    def tier(self, key: bytes, group: int) -> Tier | None:
+        if self.device.find(key, group):
+            return "device"
+        if self.slab.pool.find(key, group):
+            return "host"
+        return "disk" if self.disk and page_id(key, group) in self.disk.pages else None
+
+    def holds(self, key: bytes, group: int) -> bool:
+        return self.tier(key, group) is not None
+
+    def snapshot(self) -> Iterator[tuple[bytes, Tier]]:
+        tiers: dict[bytes, Tier] = dict.fromkeys(self.disk.pages if self.disk else (), "disk")
+        tiers.update(dict.fromkeys(self.slab.pool.page_ids(), "host"))
+        tiers.update(dict.fromkeys(self.device.page_ids(), "device"))
+        return iter(tiers.items())
+
+    def load(self, target: Page, source: Page) -> None:
+        """Have the next `flush` copy a slab page to a device page, which counts as cached from now on."""
+        self.slab.pool.hold(source)
+        self.device.name(target, source.key)
+        self._loads.append((target, source))
+
+    def flush(self) -> None:
+        slab, copier = self.slab, self.slab.copier
+        if self._evicted:
+            # The latest evicted come first: they are the heads of their prefixes, and the room may not do for all.
+            sources, self._evicted = self._evicted[::-1], []
+            if targets := slab.blank(page.group for page in sources):
+                copier.to_host(targets, sources[: len(targets)])
+                for target, source in zip(targets, sources, strict=False):
+                    slab.pool.name(target, source.key)
+                slab.release(targets)
+            self._barrier = Barrier(copier.last, ())
+        if self._loads:
+            targets, sources = map(list, zip(*self._loads, strict=True))
+            self._loads = []
+            self._barrier = Barrier(copier.last, copier.to_device_by_layer(targets, sources))
+            asyncio.wrap_future(copier.last).add_done_callback(lambda _: slab.release(sources))
+
+    def barrier(self) -> Barrier | None:
+        """What the step that is submitted next must wait for. Later steps follow it, and need not."""
+        barrier, self._barrier = self._barrier, None
+        return barrier
+
+    async def stage(self, names: Sequence[Name], seconds: float) -> list[Page]:
+        """Hold in the slab as many of these pages as can be had, from the first, and at most a batch.
+
+        Device pages are copied unpinned and checked afterwards, so that staging never keeps the scheduler from memory
+        that it has promised. This waits up to `seconds` for room.
+        """
+        slab = self.slab
+        await slab.freed.until(lambda: slab.fits(names[0][1]) or slab.pool.find(*names[0]), seconds)
+        names = list(takewhile(lambda name: self.holds(*name), names[: slab.batch(group for _, group in names)]))
+        found = {name: page for name in names if (page := slab.pool.find(*name))}
+        for page in found.values():
+            slab.pool.hold(page)
+        absent = [name for name in dict.fromkeys(names) if name not in found]
+        blank = dict(zip(absent, slab.blank(group for _, group in absent), strict=False))
+        on_device = {name: page for name in blank if (page := self.device.find(*name))}
+        if on_device:
+            slab.copier.to_host([blank[name] for name in on_device], list(on_device.values()))
+        await slab.copier.settle()
+        filled = [name for name, page in on_device.items() if self.device.find(*name) is page]
+        if self.disk and (on_disk := [name for name in blank if name not in on_device]):
+            filled += on_disk[: await self.disk.read([(page_id(*name), slab.buffers(blank[name])) for name in on_disk])]
+        for name in filled:
+            slab.pool.name(blank[name], name[0])
+        ready = found | {name: blank[name] for name in filled}
+        staged = [ready[name] for name in takewhile(ready.__contains__, dict.fromkeys(names))]
+        slab.release(list(set(chain(found.values(), blank.values())).difference(staged)))
+        return staged
+
+    def _write_back(self, page: Page, spare: bool) -> None:
+        self._announce(page)
+        if self.slab.pool.find(page.key, page.group):
+            self.slab.pool.touch(page.key, page.group, spare=spare)
+        if not spare and not self.slab.pool.find(page.key, page.group):
+            self._evicted.append(page)
+        else:
+            # Nothing is to be copied, but a load into these blocks may still be queued.
+            self._barrier = Barrier(self.slab.copier.last, ())
+
+    def _announce(self, page: Page) -> None:
+        if self.placed:
+            self.placed(page_id(page.key, page.group), self.tier(page.key, page.group))
