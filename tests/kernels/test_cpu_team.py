@@ -72,7 +72,7 @@ def all_threads_work(team, threads):
 
 def share_of(table, cores):
     answer = longs(1)
-    call(Team(1, CoreTable(None)), ask_share, 1, answer, table.stamps, table.slot, cores)
+    call(Team(1, CoreTable(None)), ask_share, 1, answer, torch.from_numpy(table.stamps), table.slot, cores)
     return answer.item()
 
 
@@ -181,7 +181,7 @@ def test_the_claim_of_a_killed_worker_expires(tmp_path):
             os.kill(os.getpid(), 9)"""
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "cores"]).returncode == -9
     table = CoreTable(tmp_path / "cores")
-    assert table.stamps.count_nonzero() == 1
+    assert (table.stamps != 0).sum() == 1
     wait_until(lambda: share_of(table, 8) == 8)
 
 

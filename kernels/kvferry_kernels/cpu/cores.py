@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from kvferry_kernels.cpu.compiler import Longs, native
 from kvferry_kernels.cpu.intrinsics import atomic_load
@@ -59,21 +59,20 @@ class CoreTable:
             with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
                 file.truncate(SLOTS * 8)
                 memory = mmap.mmap(file.fileno(), SLOTS * 8)
-        self.stamps = torch.frombuffer(memory, dtype=torch.int64)
-        self._stamps = memoryview(memory).cast("q")
+        self.stamps = np.frombuffer(memory, np.int64)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         now = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         first = os.getpid() % SLOTS  # Workers start from different slots, and so seldom race for one.
         slots = (slot % SLOTS for slot in range(first, first + SLOTS))
-        self.slot = slot = next((slot for slot in slots if abs(now - self._stamps[slot]) >= CLAIM_NS), first)
-        self._stamps[slot] = now
+        self.slot = slot = next((slot for slot in slots if abs(now - self.stamps[slot]) >= CLAIM_NS), first)
+        self.stamps[slot] = now
         try:
             yield
         finally:
             self.slot = NO_SLOT
-            self._stamps[slot] = 0
+            self.stamps[slot] = 0
 
 
 @native

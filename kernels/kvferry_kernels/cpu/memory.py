@@ -64,7 +64,7 @@ class Scratch:
         for index, buffer in enumerate(self._buffers):
             if len(buffer) >= size and (index not in self._users or self._users[index]() is None):
                 return index
-        buffer = self._arena.take(1 << size.bit_length())
+        buffer = self._arena.take(1 << (size - 1).bit_length())
         self._buffers.append(buffer)
         self.pages.update(range(buffer.ctypes.data // HUGE_PAGE, -(-(buffer.ctypes.data + len(buffer)) // HUGE_PAGE)))
         return len(self._buffers) - 1

@@ -11,10 +11,10 @@ import ctypes
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Longs, Routine, native
 from kvferry_kernels.cpu.cores import NO_SLOT, CoreTable, share
@@ -34,6 +34,7 @@ from kvferry_kernels.cpu.intrinsics import (
     write,
     yield_core,
 )
+from kvferry_kernels.cpu.memory import Arena
 from kvferry_kernels.cpu.tape import ARGUMENTS, CODE, LENGTH, TASKS, Tape
 
 WORKSPACE_FLOATS = 4 << 20  # for each thread; only what is touched takes memory
@@ -119,13 +120,16 @@ class Team:
         self._table = table
         self._lock = threading.Lock()
         self._entry = _Entry(_take_part.address(torch.float32))
-        self._workspace = torch.empty(WORKSPACE_FLOATS)
-        self._board = torch.zeros(_BOARD_WORDS, dtype=torch.int64)
-        self._shared = _Shared(self._board.data_ptr(), table.stamps.data_ptr(), cores)
+        arena = Arena()
+        board = arena.take(8 * _BOARD_WORDS)
+        workspaces = [arena.take(4 * WORKSPACE_FLOATS) for _ in range(cores)]
+        self._memory = (board, table.stamps, *workspaces)
+        self._workspace = workspaces[0].ctypes.data
+        self._shared = _Shared(board.ctypes.data, table.stamps.ctypes.data, cores)
         listening, self._bell = os.pipe()
         weakref.finalize(self, os.close, self._bell)
         for rank in range(1, cores):
-            arguments = (rank, self._shared, os.dup(listening), (self._board, table.stamps))
+            arguments = (self._entry, rank, workspaces[rank].ctypes.data, self._shared, os.dup(listening), self._memory)
             threading.Thread(target=_help, args=arguments, name=f"cpu-kernels-{rank}", daemon=True).start()
         os.close(listening)
 
@@ -134,11 +138,10 @@ class Team:
         helpers = max(0, min(self._shared.cores, tape.most_tasks) - 1)
         arguments = _take_part.arguments.pack(*self._shared, self._bell, start, self._table.slot, helpers)
         with self._lock:
-            self._entry(arguments, 0, self._workspace.data_ptr())
+            self._entry(arguments, 0, self._workspace)
 
 
-def _help(rank: int, shared: _Shared, bell: int, _kept_alive: tuple[Tensor, ...]) -> None:
-    workspace = torch.empty(WORKSPACE_FLOATS)
-    entry = _Entry(_take_part.address(torch.float32))
-    entry(_take_part.arguments.pack(*shared, bell, 0, NO_SLOT, 0), rank, workspace.data_ptr())
+def _help(entry: Callable[..., None], rank: int, workspace: int, shared: _Shared, bell: int, _memory: object) -> None:
+    """Keeps the team's memory alive, as arrays: a daemon thread that frees a tensor can abort an exiting process."""
+    entry(_take_part.arguments.pack(*shared, bell, 0, NO_SLOT, 0), rank, workspace)
     os.close(bell)
