@@ -13,7 +13,7 @@ from kvferry_protocol.messages import FinishReason, Message, Origin, Sampling, S
 @dataclass(slots=True, eq=False)
 class Request:
     id: str
-    tokens: list[int]  # the prompt, then each token as it is committed
+    tokens: list[int] = field(repr=False)  # the prompt, then each token as it is committed
     root: bytes  # the parent of its first page
     sampling: Sampling | None  # None only fills pages
     max_length: int  # of prompt and answer together
@@ -30,7 +30,7 @@ class Request:
     finish_reason: FinishReason | None = None
 
     # The rest is set at each admission.
-    holding: Holding = field(init=False)
+    holding: Holding = field(init=False, repr=False)
     seat: int = -1
     leaving: bool = False  # gives up its seat and pages as soon as nothing is in flight
     fetching: bool = False

@@ -55,13 +55,13 @@ class Client:
             raise Refused(answer.reason, answer.message)
         assert isinstance(answer, Accepted)
 
-    async def start(self, prompt, max_tokens, *, through=None, salt=b"", **sampling):
+    async def start(self, prompt, max_tokens, *, through=None, source=None, salt=b"", **sampling):
         """Send a request, greedy unless told otherwise, and return its id. `through` is a prefill worker's client."""
         request_id = f"r{next(_ids)}"
         if through:
             await through.submit(Fill(request_id, prompt[:-1], salt))
         options = Sampling(max_tokens, **{"temperature": 0.0} | sampling)
-        await self.submit(Generate(request_id, prompt, salt, options, through and through.source))
+        await self.submit(Generate(request_id, prompt, salt, options, through.source if through else source))
         return request_id
 
     async def finish(self, request_id):

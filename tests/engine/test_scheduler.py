@@ -87,7 +87,28 @@ def test_a_large_request_is_not_overtaken_for_ever_by_small_ones():
     world = Simulation(FULL, 20, step_tokens=64)
     world.add(prompt_of(60), 10)
     large = world.add(prompt_of(300, 1), 1)
-    for seed in range(2, 40):
+    for seed in range(2, 150):
         world.add(prompt_of(20, seed), 10)
         world.tick()
     assert large.ended
+
+
+def test_a_cache_hit_goes_ahead_of_a_cold_prompt_that_came_first():
+    world = Simulation(FULL, 1000, step_tokens=64, verify=False)
+    world.serve(prompt_of(1600), 1)
+    cold, warm = world.add(prompt_of(1600, 1), 1), world.add(prompt_of(1600) + prompt_of(100, 2), 1)
+    while not warm.ended:
+        world.tick()
+    assert cold.computed < 64
+
+
+def test_a_cold_prompt_is_overtaken_only_so_far():
+    world = Simulation(FULL, 1000, step_tokens=64, verify=False)
+    cold = world.add(prompt_of(640), 1)
+    for seed in range(1, 200):  # twice what the worker can compute
+        world.add(prompt_of(128, seed), 1)
+        world.tick()
+        if cold.ended:
+            break
+    assert cold.ended
+    assert world.scheduler.prompt_tokens_computed <= 5 * 640
