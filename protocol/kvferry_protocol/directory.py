@@ -3,16 +3,21 @@
 Each worker owns one Redis stream, which is a snapshot of its pages followed by batches of changes. A reader that starts
 at the beginning, or that fell behind, meets a snapshot first, so catching up and following are the same read. The
 worker writes a new snapshot when the changes outgrow what it holds, and whenever the stream is not as it left it.
+
+A page travels as one 64-bit record: 60 bits that stand for its key and group, and 4 that say where it is.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -21,8 +26,13 @@ from redis.exceptions import RedisError
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.keys import KEY_BYTES
 from kvferry_protocol.logs import log
+from kvferry_protocol.messages import Tier
 
-VERSION = 1
+Records = NDArray[np.int64]
+
+VERSION = 2
+PLACE_MASK = 15
+PLACES: dict[Tier | None, int] = {None: 0, "device": 1, "host": 2, "disk": 3}
 BATCH_SECONDS = 0.1
 HEARTBEAT_SECONDS = 2.0
 EXPIRY_SECONDS = 20
@@ -30,8 +40,9 @@ RETRY_SECONDS = 1.0
 TIMEOUT_SECONDS = 5.0
 MAX_PENDING_PAGES = 2**18
 _BLOCK_SECONDS = 10
-_PAGE_BYTES = KEY_BYTES + 1
-_ENTRY_BYTES = _PAGE_BYTES * 2**14  # a reader applies one entry without yielding, so entries stay small
+_ENTRY_PAGES = 2**13  # each side handles one entry without yielding, so entries stay small
+_PAGE_ID = np.dtype({"names": ["head", "group"], "formats": ["<i8", "u1"], "offsets": [0, KEY_BYTES]})
+_GROUP_STEP = np.int64(0x1E3779B97F4A7C15)  # any odd number with mixed bits
 _ENTRY_OVERHEAD_BYTES = 32
 _SLACK_BYTES = 2**16
 
@@ -40,13 +51,24 @@ def stream_name(worker_id: str) -> str:
     return f"kvferry:v{VERSION}:pages:{worker_id}"
 
 
+def page_names(heads: Records, groups: Any) -> Records:
+    """The records, with no place yet, of the pages whose keys start with the 8 bytes of `heads`."""
+    return (heads + np.multiply(groups, _GROUP_STEP)) & ~PLACE_MASK
+
+
+def page_records(tiers: Mapping[bytes, Tier | None]) -> Records:
+    """The record of each page id and its tier."""
+    pages = np.frombuffer(b"".join(tiers), _PAGE_ID)
+    places = np.frombuffer(bytes(map(PLACES.__getitem__, tiers.values())), np.uint8)
+    return page_names(pages["head"], pages["group"]) | places
+
+
 @dataclass(frozen=True, slots=True)
 class Update:
     """A change to one worker's pages. If `reset` is set, all that was known of them is void."""
 
     reset: bool
-    added: list[bytes]
-    removed: list[bytes]
+    records: Records  # at most one for a page
 
 
 class _Link:
@@ -74,33 +96,41 @@ class _Link:
 
 
 class Publisher:
-    """A worker's side. `snapshot` gives the id of every page that it holds; all calls are on the event loop."""
+    """A worker's side. All calls are on the event loop.
 
-    def __init__(self, url: str, worker_id: str, snapshot: Callable[[], Iterable[bytes]]) -> None:
+    `snapshot` gives the id and tier of every page that the worker holds; of two tiers for one page the later counts. It
+    is read a little at a time while the worker goes on, so it must bear changes, but it need not reflect them.
+    """
+
+    def __init__(self, url: str, worker_id: str, snapshot: Callable[[], Iterable[tuple[bytes, Tier]]]) -> None:
         self._link = _Link(url)
         self._stream = stream_name(worker_id)
         self._snapshot = snapshot
-        # Whether each changed page is now held. None means that a snapshot is due, so changes need not be kept.
-        self._pending: dict[bytes, bool] | None = None
+        # Where each changed page is now. None means that a snapshot is due, so changes need not be kept.
+        self._pending: dict[bytes, Tier | None] | None = None
         self._changed = asyncio.Event()
         self._sequence = 0  # entry ids count up, so that followers do not depend on Redis's clock
         self._entries = 0
         self._stream_bytes = 0
-        self._held_bytes = 0
+        self._snapshot_bytes = 0
 
-    def added(self, page_id: bytes) -> None:
-        self._note(page_id, True)
-
-    def removed(self, page_id: bytes) -> None:
-        self._note(page_id, False)
+    def placed(self, page_id: bytes, tier: Tier | None) -> None:
+        """Note the fastest tier that holds a page, or that none does."""
+        pending = self._pending
+        if pending is None:
+            return
+        if not pending:
+            self._changed.set()
+        pending[page_id] = tier
+        if len(pending) > MAX_PENDING_PAGES:
+            self._pending = None
 
     async def run(self) -> None:
         """Publish until cancelled."""
         async with self._link.redis:
             while True:
                 try:
-                    async with asyncio.timeout(TIMEOUT_SECONDS):
-                        await self._publish()
+                    await self._publish()
                 except (RedisError, OSError) as error:
                     self._pending = None
                     await self._link.failed(error)
@@ -112,45 +142,35 @@ class Publisher:
                             await self._changed.wait()
                 await asyncio.sleep(BATCH_SECONDS)
 
-    def _note(self, page_id: bytes, held: bool) -> None:
-        pending = self._pending
-        if pending is None:
-            return
-        if not pending:
-            self._changed.set()
-        pending[page_id] = held
-        if len(pending) > MAX_PENDING_PAGES:
-            self._pending = None
-
     async def _publish(self) -> None:
-        pending = self._pending
-        reset = pending is None or self._stream_bytes > 2 * self._held_bytes + _SLACK_BYTES
-        if pending is None or reset:
-            await self._link.redis.ping()  # an absent Redis should not cost a snapshot at every try
-            added, removed = b"".join(self._snapshot()), b""
-            self._entries = self._stream_bytes = self._held_bytes = 0
-        else:
-            added = b"".join(page for page, held in pending.items() if held)
-            removed = b"".join(page for page, held in pending.items() if not held)
+        changes = self._pending if self._stream_bytes <= 2 * self._snapshot_bytes + _SLACK_BYTES else None
+        reset = changes is None
+        if reset:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await self._link.redis.ping()  # an absent Redis should not cost a snapshot at every try
+            self._entries = self._stream_bytes = 0
         self._pending = {}
         self._changed.clear()
 
-        entries: list[dict[Any, Any]] = [{b"reset": b""}] if reset else []
-        for field, pages in ((b"-", removed), (b"+", added)):
-            entries += ({field: pages[start : start + _ENTRY_BYTES]} for start in range(0, len(pages), _ENTRY_BYTES))
+        entries: list[dict[Any, bytes]] = [{b"reset": b""}] if reset else []
+        pages = iter(self._snapshot() if changes is None else changes.items())
+        while tiers := dict(islice(pages, _ENTRY_PAGES)):
+            entries.append({b"pages": page_records(tiers).astype("<i8").tobytes()})
+            await asyncio.sleep(0)
         self._entries += len(entries)
-        self._stream_bytes += len(added) + len(removed) + _ENTRY_OVERHEAD_BYTES * len(entries)
-        self._held_bytes = max(0, self._held_bytes + len(added) - len(removed))
+        self._stream_bytes += sum(len(entry.get(b"pages", b"")) + _ENTRY_OVERHEAD_BYTES for entry in entries)
 
-        transaction = self._link.redis.pipeline()
+        transaction: Any = self._link.redis.pipeline()
         if reset:
+            self._snapshot_bytes = self._stream_bytes
             transaction.unlink(self._stream)
         for entry in entries:
             self._sequence += 1
             transaction.xadd(self._stream, entry, id=f"{self._sequence}-0", nomkstream=not reset)
         transaction.expire(self._stream, EXPIRY_SECONDS)
         transaction.xlen(self._stream)
-        *_, length = await transaction.execute()
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            *_, length = await transaction.execute()
         if length != self._entries:  # Redis was emptied, or came back from an older copy
             self._pending = None
 
@@ -199,10 +219,5 @@ class Follower:
                     if stream not in self._readers or self._joined.is_set():  # it may be starting over
                         break
                     self._positions[stream] = position
-                    self._readers[stream](Update(b"reset" in fields, _split(fields, b"+"), _split(fields, b"-")))
+                    self._readers[stream](Update(b"reset" in fields, np.frombuffer(fields.get(b"pages", b""), "<i8")))
                     await asyncio.sleep(0)
-
-
-def _split(fields: dict[bytes, bytes], field: bytes) -> list[bytes]:
-    pages = fields.get(field, b"")
-    return [pages[start : start + _PAGE_BYTES] for start in range(0, len(pages), _PAGE_BYTES)]

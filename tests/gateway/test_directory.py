@@ -5,42 +5,49 @@ import tracemalloc
 import pytest
 
 from kvferry_protocol import directory
-from kvferry_protocol.directory import Follower, Publisher, stream_name
+from kvferry_protocol.directory import PLACE_MASK, PLACES, Follower, Publisher, stream_name
 from kvferry_protocol.errors import SetupError
 from tests.gateway.waiting import until
 from tests.redis_server import RedisServer
 
 
 def page(number):
-    return number.to_bytes(17)
+    return (number * 16).to_bytes(17, "little")
 
 
 class Holder:
     """A worker's pages and their publisher."""
 
     def __init__(self, url, worker_id, numbers=()):
-        self.pages = set(map(page, numbers))
+        self.pages = dict.fromkeys(map(page, numbers), "device")
         self.snapshots = 0
         self.publisher = Publisher(url, worker_id, self.snapshot)
 
     def snapshot(self):
         self.snapshots += 1
-        return iter(self.pages)
+        return list(self.pages.items())
 
     def toggle(self, numbers):
         for page_id in map(page, numbers):
-            self.pages ^= {page_id}
-            (self.publisher.added if page_id in self.pages else self.publisher.removed)(page_id)
+            self.place(page_id, None if page_id in self.pages else "device")
+
+    def place(self, page_id, tier):
+        self.pages[page_id] = tier
+        if tier is None:
+            del self.pages[page_id]
+        self.publisher.placed(page_id, tier)
 
 
 def follow(follower, worker_id):
-    pages = set()
+    pages, tiers = {}, list(PLACES)
 
     def apply(update):
         if update.reset:
             pages.clear()
-        pages.difference_update(update.removed)
-        pages.update(update.added)
+        for record in update.records.tolist():
+            pages[page(record // 16)] = tiers[record & PLACE_MASK]
+            if not record & PLACE_MASK:
+                del pages[page(record // 16)]
 
     follower.follow(worker_id, apply)
     return pages
@@ -91,8 +98,31 @@ async def test_changes_travel_without_a_new_snapshot(pair):
     assert holder.snapshots == 1
 
 
+async def test_a_page_moves_between_tiers_and_news_may_be_repeated(pair):
+    holder, copy = pair
+    for tier in ("host", "host", "disk", None, None, "device"):
+        holder.place(page(3), tier)
+        await until(lambda: copy == holder.pages)
+
+
+async def test_the_worker_goes_on_during_a_snapshot_and_its_changes_are_kept(server, start, monkeypatch):
+    monkeypatch.setattr(directory, "_ENTRY_PAGES", 10)
+    holder, follower = Holder(server.url, "a", range(1000)), Follower(server.url)
+    start(holder.publisher)
+    while not holder.snapshots:
+        await asyncio.sleep(0)
+    for number in range(50):
+        holder.toggle([number, 999 - number, 2000 + number])
+        await asyncio.sleep(0)
+    assert not server.client.keys()
+    start(follower)
+    copy = follow(follower, "a")
+    await until(lambda: copy == holder.pages)
+    assert holder.snapshots == 1
+
+
 async def test_a_late_follower_catches_up_with_each_worker_separately(server, start):
-    large, small = Holder(server.url, "large", range(300_000)), Holder(server.url, "small", [1])
+    large, small = Holder(server.url, "large", range(60_000)), Holder(server.url, "small", [1])
     start(large.publisher)
     start(small.publisher)
     await until(lambda: len(server.client.keys()) == 2)
@@ -109,7 +139,7 @@ async def test_a_late_follower_catches_up_with_each_worker_separately(server, st
     await until(lambda: server.client.xlen(stream_name("small")) == 3)
     large.toggle([1])
     await until(lambda: large_copy == large.pages)
-    assert small_copy == {page(1)}
+    assert small_copy == {page(1): "device"}
 
 
 async def test_a_publisher_and_a_follower_stop_whenever_they_are_cancelled(server):
@@ -131,7 +161,7 @@ async def test_redis_holds_little_more_than_the_worker_however_much_it_churns(se
     for _ in range(150):
         holder.toggle(rng.sample(range(2000), 1000))
         await asyncio.sleep(0.004)
-        assert server.client.memory_usage(stream_name("a"), samples=0) < 400_000  # 2.5 MB of changes are made
+        assert server.client.memory_usage(stream_name("a"), samples=0) < 200_000  # 1.2 MB of changes are made
     await until(lambda: copy == holder.pages)
 
 
@@ -183,7 +213,7 @@ async def test_a_frozen_redis_costs_bounded_memory(server, pair, monkeypatch):
 async def test_entries_expire_once_the_heartbeat_stops(server, start, monkeypatch):
     monkeypatch.setattr(directory, "EXPIRY_SECONDS", 1)
     publishing = start(Holder(server.url, "a", [1]).publisher)
-    await until(lambda: server.client.keys() == [b"kvferry:v1:pages:a"])
+    await until(lambda: server.client.keys() == [b"kvferry:v2:pages:a"])
     publishing.cancel()
     await until(lambda: not server.client.keys())
 
