@@ -19,3 +19,17 @@ resources:
 
 nodeSelector: {}
 tolerations: []
+
+# A ConfigMap that holds files/dashboard.json. Grafana's dashboard sidecar looks for this label.
+dashboard:
+  enabled: true
+  labels: {grafana_dashboard: "1"}
+
+# These two need the Prometheus Operator. Give them the labels that your Prometheus selects, such as {release: NAME}.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+prometheusRule:
+  enabled: false
+  labels: {}

@@ -1,8 +1,10 @@
+import json
 from importlib import metadata
 
 import pytest
 import yaml
 
+from kvferry_operator.owner import Owner
 from tests.operator.kube import CHART, TOOLS, Refused, eventually, need, run
 
 
@@ -40,8 +42,29 @@ def test_missing_and_misspelt_values_are_named(values, named):
 
 def test_watching_one_namespace_takes_no_rights_outside_it():
     manifests = template("image.repository=r", "watchNamespace=team")
-    assert set(manifests) == {"ServiceAccount", "Role", "RoleBinding", "Deployment"}
+    assert set(manifests) == {"ServiceAccount", "Role", "RoleBinding", "Deployment", "ConfigMap"}
     assert manifests["Role"]["metadata"]["namespace"] == manifests["RoleBinding"]["metadata"]["namespace"] == "team"
+
+
+def test_by_default_the_dashboard_ships_and_nothing_needs_the_prometheus_operator():
+    manifests = template("image.repository=r")
+    assert not {"PodMonitor", "PrometheusRule"} & manifests.keys()
+    dashboard = manifests["ConfigMap"]
+    assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert json.loads(dashboard["data"]["kvferry.json"]) == json.loads((CHART / "files/dashboard.json").read_text())
+
+
+def test_on_request_prometheus_gets_the_rules_and_scrapes_the_gateways():
+    wanted = "podMonitor.enabled=true", "prometheusRule.enabled=true", "prometheusRule.labels.release=mine"
+    manifests = template("image.repository=r", "dashboard.enabled=false", "watchNamespace=team", *wanted)
+    rule, monitor = manifests["PrometheusRule"], manifests["PodMonitor"]["spec"]
+    assert "ConfigMap" not in manifests
+    assert rule["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert rule["metadata"]["labels"]["release"] == "mine"
+    gateway, decode = map(Owner("team", "smol", "uid").labels, ("gateway", "decode"))
+    selector = monitor["selector"]["matchLabels"].items()
+    assert selector <= gateway.items() and not selector <= decode.items()
+    assert (gateway[monitor["jobLabel"]], monitor["namespaceSelector"]) == ("smol", {"matchNames": ["team"]})
 
 
 def test_the_operators_pod_is_admitted_at_the_restricted_level(control_plane):

@@ -6,14 +6,21 @@ import hmac
 import re
 import secrets
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvferry_gateway.errors import ApiError
 
+ANONYMOUS = "anonymous"
 OPEN_PATHS = frozenset({"/health", "/metrics"})
 _SANE_REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+
+
+class Tenant(NamedTuple):
+    label: str  # public: it is in the metrics, which need no key
+    salt: bytes
 
 
 class Tenants:
@@ -21,17 +28,21 @@ class Tenants:
 
     def __init__(self, keys: Sequence[str], secret: str) -> None:
         self._secret = secret.encode()
-        self._salts = {self._sign(b"key", key.encode()) for key in keys}
-        self._anonymous = None if keys else self._sign(b"anonymous", b"")
+        # A label is signed too: against a plain hash, anyone could test guesses at the key without asking the gateway.
+        tenants = [
+            Tenant(self._sign(b"label", key).hex()[:12], self._sign(b"key", key)) for key in map(str.encode, keys)
+        ]
+        self._by_salt = {tenant.salt: tenant for tenant in tenants}
+        self._anonymous = None if keys else Tenant(ANONYMOUS, self._sign(b"anonymous", b""))
+        self.labels = [tenant.label for tenant in tenants] or [ANONYMOUS]
 
-    def salt(self, authorization: bytes) -> bytes | None:
-        """The caller's salt, or None if the caller has no valid key."""
+    def identify(self, authorization: bytes) -> Tenant | None:
+        """The caller's tenant, or None if the caller has no valid key."""
         if self._anonymous:
             return self._anonymous
         scheme, _, key = authorization.partition(b" ")
         # Only keyed digests are compared, so the time taken says nothing of any key.
-        salt = self._sign(b"key", key.strip())
-        return salt if scheme.lower() == b"bearer" and salt in self._salts else None
+        return self._by_salt.get(self._sign(b"key", key.strip())) if scheme.lower() == b"bearer" else None
 
     def _sign(self, kind: bytes, name: bytes) -> bytes:
         return hmac.digest(self._secret, b"tenant\0%b\0%b" % (kind, name), "sha256")
@@ -47,7 +58,7 @@ def error_response(error: ApiError, headers: dict[str, str] | None = None) -> Re
 
 
 class Gate:
-    """Gives each request an id and a salt in its scope, or refuses it before its body is read."""
+    """Gives each request an id and a tenant in its scope, or refuses it before its body is read."""
 
     def __init__(self, app: ASGIApp, tenants: Tenants) -> None:
         self._app = app
@@ -66,9 +77,9 @@ class Gate:
 
         app = self._app
         scope["request_id"] = request_id.decode()
-        scope["salt"] = self._tenants.salt(headers.get(b"authorization", b""))
+        scope["tenant"] = self._tenants.identify(headers.get(b"authorization", b""))
         # This is the path that the router sees. A URL rebuilt from the Host header could be made to look open.
-        if scope["salt"] is None and scope["path"] not in OPEN_PATHS:
+        if scope["tenant"] is None and scope["path"] not in OPEN_PATHS:
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             app = error_response(ApiError(message, status=401, code="invalid_api_key"), {"WWW-Authenticate": "Bearer"})
         await app(scope, receive, send_with_id)

@@ -23,6 +23,7 @@ from kvferry_gateway.worker import Worker
 def create_app(service: Service, tenants: Tenants) -> ASGIApp:
     fleet = service.fleet
     created = int(time.time())
+    service.metrics.expect(tenants.labels)
 
     def model_card() -> dict[str, Any]:
         limit = max((worker.announce.max_model_len for worker in fleet.able("decode")), default=None)
@@ -50,7 +51,14 @@ def create_app(service: Service, tenants: Tenants) -> ASGIApp:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def workers(request: Request) -> Response:
-        return _json({"model": service.model, "workers": [_describe(worker) for worker in fleet.workers.values()]})
+        return _json(
+            {
+                "model": service.model,
+                "tenant": request.scope["tenant"].label,
+                "gateway": service.metrics.totals(),
+                "workers": [_describe(worker) for worker in fleet.workers.values()],
+            }
+        )
 
     routes: list[BaseRoute] = [
         Route("/v1/chat/completions", Endpoint(service, ChatBody, ChatReply), methods=["POST"]),

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvferry_gateway.access import error_response, subdivide
+from kvferry_gateway.access import Tenant, error_response, subdivide
 from kvferry_gateway.detokenizer import Detokenizer, Piece
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.fleet import Fleet
@@ -72,7 +72,8 @@ class _Exchange:
         self._service = endpoint.service
         self._scope, self._receive, self._send = scope, receive, send
         self._id: str = scope["request_id"]
-        self._arrival = time.monotonic()
+        self._tenant: Tenant = scope["tenant"]
+        self._arrival = self._last_token_time = time.monotonic()
         self._first_token_seconds = 0.0
         self._completion_tokens = 0
         self._streaming = False
@@ -82,11 +83,14 @@ class _Exchange:
             await self._answer_unless_hung_up(await self._read_body())
         except ApiError as error:
             log.info("request %s failed with %d %s", self._id, error.status, error.code or error.param or "invalid")
-            self._service.metrics.failed(error.status)
+            self._service.metrics.failed(self._tenant.label, error.status)
             if self._streaming:
                 await self._send({"type": "http.response.body", "body": event(error.body()) + DONE})
             else:
                 await error_response(error)(self._scope, self._receive, self._send)
+        except Exception:
+            self._service.metrics.failed(self._tenant.label, 500)
+            raise
 
     async def _read_body(self) -> bytes:
         announced = int(dict(self._scope["headers"]).get(b"content-length", 0))
@@ -117,7 +121,7 @@ class _Exchange:
     async def _answer(self, data: bytes) -> None:
         service, reply_type = self._service, self._endpoint.reply_type
         body, prompt, sampling = await self._prepare(data)
-        salt = subdivide(self._scope["salt"], body.cache_salt)
+        salt = subdivide(self._tenant.salt, body.cache_salt)
         generation = Generation(service.fleet, service.policy, self._id, prompt, salt, sampling)
 
         def usage() -> Usage:
@@ -134,7 +138,7 @@ class _Exchange:
         finally:
             generation.close()
             if self._completion_tokens:
-                service.metrics.used(usage(), generation.attempts - 1)
+                service.metrics.used(self._tenant.label, usage(), generation.attempts - 1)
 
         seconds = time.monotonic() - self._arrival
         if body.stream:
@@ -142,7 +146,9 @@ class _Exchange:
         else:
             response = Response(reply.whole(last, usage()), media_type="application/json")
             await response(self._scope, self._receive, self._send)
-        service.metrics.succeeded(str(last.finish_reason), self._completion_tokens, self._first_token_seconds, seconds)
+        service.metrics.succeeded(
+            self._tenant.label, str(last.finish_reason), self._completion_tokens, self._first_token_seconds, seconds
+        )
         log.info(
             "request %s ended by %s: %d prompt tokens (%d cached), %d generated, first after %.3f s, last after %.3f s",
             *(self._id, last.finish_reason, *usage(), self._first_token_seconds, seconds),
@@ -184,10 +190,15 @@ class _Exchange:
                 return Piece("".join(texts), tokens, piece.finish_reason)
 
     def _count(self, piece: Piece) -> Piece:
+        """Tokens that come in one piece share the wait for it."""
+        metrics, now, count = self._service.metrics, time.monotonic(), len(piece.tokens)
         if not self._completion_tokens:
-            self._first_token_seconds = time.monotonic() - self._arrival
-            self._service.metrics.first_token(self._first_token_seconds)
-        self._completion_tokens += len(piece.tokens)
+            self._first_token_seconds = now - self._arrival
+            metrics.first_token.add(self._first_token_seconds)
+        elif count:
+            metrics.between_tokens.add(now - self._last_token_time, count)
+        self._last_token_time = now
+        self._completion_tokens += count
         return piece
 
 
