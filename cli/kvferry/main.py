@@ -12,6 +12,7 @@ import typer
 
 from kvferry import flags
 from kvferry.plan import ERROR_PREFIX, ServeSettings
+from kvferry.top.settings import TopSettings
 from kvferry_operator.settings import OperatorSettings
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.settings import GatewaySettings, Settings, WorkerSettings, env_name
@@ -63,6 +64,12 @@ _MODEL = inspect.Parameter(
         metavar="MODEL", envvar=env_name("model"), help=ServeSettings.model_fields["model"].description
     ),
 )
+_URL = inspect.Parameter(
+    "url",
+    inspect.Parameter.KEYWORD_ONLY,
+    annotation=str,
+    default=typer.Argument(metavar="URL", envvar=env_name("url"), help=TopSettings.model_fields["url"].description),
+)
 _LISTENER = inspect.Parameter(
     "listener_fd", inspect.Parameter.KEYWORD_ONLY, annotation=int | None, default=typer.Option(None, hidden=True)
 )
@@ -70,6 +77,7 @@ _LISTENER = inspect.Parameter(
 _add_command(
     "serve", "Serve a model on this machine: a gateway and its workers.", "kvferry.serve", ServeSettings, _MODEL
 )
+_add_command("top", "Watch a fleet in the terminal.", "kvferry.top.main", TopSettings, _URL)
 _add_command("gateway", "Run the OpenAI-compatible gateway.", "kvferry_gateway.main", GatewaySettings, _LISTENER)
 _add_command("prefill", "Run a prefill worker.", "kvferry_prefill.main", WorkerSettings, _LISTENER)
 _add_command("decode", "Run a decode worker.", "kvferry_decode.main", WorkerSettings, _LISTENER)

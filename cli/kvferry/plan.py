@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from pydantic import Field, SecretStr
 
 from kvferry import flags
-from kvferry_protocol.settings import EngineSettings, GatewaySettings, Secret, Settings, WorkerSettings
+from kvferry_protocol.settings import DiskSettings, EngineSettings, GatewaySettings, Secret, Settings, WorkerSettings
 
 LOOPBACK = "127.0.0.1"
 ERROR_PREFIX = "kvferry: error: "  # how a command's last words begin, and how the launcher knows a child's
@@ -21,13 +21,16 @@ def new_secret() -> SecretStr:
     return SecretStr(secrets.token_hex(24))
 
 
-class ServeSettings(EngineSettings, GatewaySettings):
+class ServeSettings(DiskSettings, EngineSettings, GatewaySettings):
     chosen_by_launcher: ClassVar[set[str]] = {"workers", "fleet_secret"}
 
     workers: list[str] = Field([])
     fleet_secret: Secret = Field(default_factory=new_secret)
     prefill: int = Field(1, ge=0, le=64, description="How many prefill workers; 0 lets decode do both phases.")
     decode: int = Field(1, ge=1, le=64, description="How many decode workers.")
+    core_table: str | None = Field(
+        None, description="A file through which several fleets on this machine share its cores. Default: its own."
+    )
 
     @property
     def roles(self) -> list[str]:
@@ -60,7 +63,7 @@ def plan_workers(settings: ServeSettings, ports: Sequence[int], gpus: Sequence[s
             port=port,
             local_workers=len(roles),
             device_workers=places.count(place),
-            core_table=str(core_table),
+            core_table=settings.core_table or str(core_table),
         )
         env["UCX_NET_DEVICES"] = "lo"  # NIXL has no authentication, so it must not listen on the network
         if place is not None:

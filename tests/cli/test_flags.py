@@ -96,6 +96,7 @@ def test_variables_are_read_as_people_and_secrets_write_them(read):
 def test_children_read_back_exactly_what_serve_was_told(read, tmp_path):
     template = "{% for m in messages %}\n'{{ m.content }}' $HOME é{% endfor %}"
     plain = "--api-key a --api-key b --kv-cache-size 1.5GiB --page-size 32 --enforce-eager --host 0.0.0.0"
+    plain += " --disk-cache-dir cache --disk-cache-size 2Gi"
     spaced = "my model", "--chat-template", template, "--hf-overrides", '{"a": [1, null]}'
     settings = read("serve", *plain.split(), *spaced)
     gateway = read("gateway", env=plan_gateway(settings, [7, 8]).env)
@@ -103,9 +104,14 @@ def test_children_read_back_exactly_what_serve_was_told(read, tmp_path):
 
     assert gateway.workers == ["127.0.0.1:7", "127.0.0.1:8"]
     assert (worker.host, worker.port, worker.local_workers, worker.core_table) == ("127.0.0.1", 7, 2, str(tmp_path))
-    for child, own in ((gateway, {"workers"}), (worker, {"host", "port"})):
+    for child, own in ((gateway, {"workers"}), (worker, {"host", "port", "core_table"})):
         for name in (type(child).model_fields.keys() & ServeSettings.model_fields.keys()) - own:
             assert getattr(child, name) == getattr(settings, name)
+
+
+def test_fleets_can_be_told_to_share_one_core_table(read, tmp_path):
+    members = plan_workers(read("serve", "m", "--core-table", "shared"), [7, 8], [], tmp_path)
+    assert [member.env["KVFERRY_CORE_TABLE"] for member in members] == ["shared"] * 2
 
 
 def test_a_key_with_a_space_is_refused_and_not_split_into_two():
@@ -146,6 +152,7 @@ def assert_one_error(result, *words):
         ("serve m --decode 0", ["--decode", "1"]),
         ("serve m --port 70000", ["--port", "65535"]),
         ("serve m --prefill 0 --disaggregate always", ["--disaggregate always", "--prefill 0"]),
+        ("serve m --disk-cache-size 1GiB", ["--disk-cache-size needs --disk-cache-dir"]),
         ("serve ./no/such/folder --port 0", ["./no/such/folder", "neither a folder nor a model"]),
         ("decode --model m", ["--fleet-secret (or KVFERRY_FLEET_SECRET) is required"]),
         ("operator", ["--image"]),
