@@ -88,6 +88,9 @@ class ApiSettings(Settings):
     disaggregate: Literal["auto", "always", "never"] = Field(
         "auto", description="When a prefill worker computes the prompt; auto does so where it pays."
     )
+    routing_policy: Literal["cache-aware", "round-robin"] = Field(
+        "cache-aware", description="How workers are chosen; round-robin is a baseline that never fetches from a peer."
+    )
 
 
 class ProcessSettings(ModelSettings):

@@ -78,7 +78,7 @@ async def start_gateway(smol_folder, start_worker, monkeypatch):
             workers = list(service.fleet.workers.values())
             server.should_exit = True
             await serving
-            assert not any(worker.own_queued_tokens for worker in workers)
+            assert not any(worker.member.own_queued_tokens for worker in workers)
 
         async def start(*scripted, **options):
             defaults = {"model": str(smol_folder), "served_model_name": "smol", "fleet_secret": SECRET}

@@ -6,6 +6,7 @@ import secrets
 
 import msgspec
 
+from kvferry_gateway.router import NO_STATUS
 from kvferry_protocol import wire
 from kvferry_protocol.messages import (
     Accepted,
@@ -42,7 +43,7 @@ class ScriptedWorker:
 
     def __init__(self, role, secret=SECRET, **announce):
         self.announce = Announce(worker_id=secrets.token_hex(4), role=role, **ANNOUNCE | announce)
-        self.status = Status(**dict.fromkeys(Status.__struct_fields__, 0))
+        self.status = NO_STATUS
         self.received = []
         self.answer = None  # the tokens to generate; by default `token_at`
         self.resumed_tokens = 0

@@ -1,4 +1,5 @@
 import asyncio
+from collections import Counter
 import socket
 
 import msgspec
@@ -9,7 +10,7 @@ from kvferry_gateway import fleet
 from kvferry_protocol.directory import Publisher
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.keys import page_id, page_keys, root_key
-from kvferry_protocol.messages import Fill, Generate, Status
+from kvferry_protocol.messages import Failed, Fill, Generate, Source, Status
 from tests.gateway.waiting import until
 from tests.redis_server import RedisServer
 
@@ -90,11 +91,40 @@ async def test_a_restarted_worker_is_believed_to_hold_nothing(start_gateway, sta
 async def test_without_redis_a_chat_returns_to_the_worker_that_has_its_last_answer(start_gateway, start_worker):
     workers = [await start_worker("decode") for _ in range(3)]
     gateway = await start_gateway(*workers)
-    answers = [await gateway.complete([first], max_tokens=40, return_token_ids=True) for first in (5, 6, 7)]
-    for first, answer in reversed(list(zip((5, 6, 7), answers, strict=True))):
-        await gateway.complete([first, *answer.json()["choices"][0]["token_ids"], 9])
-    firsts = [[request.tokens[0] for request in worker.got(Generate)] for worker in workers]
-    assert sorted(firsts) == [[5, 5], [6, 6], [7, 7]]
+    prompts = [[first] * (first + 17) for first in range(12)]
+    answers = [await gateway.complete(prompt, max_tokens=40, return_token_ids=True) for prompt in prompts]
+    for prompt, answer in zip(prompts, answers, strict=True):
+        await gateway.complete([*prompt, *answer.json()["choices"][0]["token_ids"], 9])
+    firsts = [Counter(request.tokens[0] for request in worker.got(Generate)) for worker in workers]
+    assert [count for counts in firsts for count in counts.values()] == [2] * 12
+    assert sum(map(bool, firsts)) > 1
+
+
+@pytest.mark.parametrize("prefill_refuses", [False, True])
+async def test_prefill_fetches_the_last_turn_from_the_worker_that_answered(
+    start_gateway, prefill, decode, prefill_refuses
+):
+    gateway = await start_gateway(prefill, decode, disaggregate="always")
+    answer = await gateway.complete(PREFIX[:64], max_tokens=100, return_token_ids=True)
+    if prefill_refuses:
+        prefill.instead = lambda request: [Failed(request.id, "too_long", "no room")]
+    await gateway.complete([*PREFIX[:64], *answer.json()["choices"][0]["token_ids"], *[9] * 50])
+    assert [fill.source for fill in prefill.got(Fill)] == [None, Source(decode.id, "127.0.0.1", decode.port, 10)]
+    filler = Source(prefill.id, "127.0.0.1", prefill.port)
+    assert decode.got(Generate)[1].source == (None if prefill_refuses else filler)
+
+
+@pytest.mark.parametrize("policy", ["cache-aware", "round-robin"])
+async def test_a_free_worker_fetches_from_a_busy_one_unless_they_take_turns(start_gateway, start_worker, policy):
+    workers = [await start_worker("decode") for _ in range(2)]
+    gateway = await start_gateway(*workers, routing_policy=policy)
+    await gateway.complete(PREFIX)
+    busy, free = sorted(workers, key=lambda worker: not worker.received)
+    busy.report(queued_tokens=50_000)
+    await until(lambda: gateway.service.fleet.workers[busy.id].status.queued_tokens)
+    await gateway.complete([*PREFIX, 5])
+    holder = Source(busy.id, "127.0.0.1", busy.port, 128)
+    assert free.got(Generate)[0].source == (holder if policy == "cache-aware" else None)
 
 
 async def test_a_burst_on_a_new_prefix_goes_to_one_prefill_worker(start_gateway, start_worker):
@@ -117,7 +147,7 @@ async def test_requests_follow_what_workers_publish_in_redis(start_gateway, star
         await gateway.complete("a")
         [salt] = {request.salt for worker in (decode, holder) for request in worker.got(Generate)}
         pages = [page_id(key, 0) for key in page_keys(root_key("weights-a", salt), PREFIX, 16)]
-        publisher = Publisher(redis.url, holder.id, lambda: pages)
+        publisher = Publisher(redis.url, holder.id, lambda: [(page, "device") for page in pages])
         publishing = asyncio.create_task(publisher.run())
         index = gateway.service.fleet.workers[holder.id].index
         await until(lambda: index.published_pages == 128)
@@ -128,7 +158,7 @@ async def test_requests_follow_what_workers_publish_in_redis(start_gateway, star
         assert holder.got(Generate)[-1].tokens == PREFIX
 
         while pages:
-            publisher.removed(pages.pop())
+            publisher.placed(pages.pop(), None)
         await until(lambda: index.published_pages == 0)
         await gateway.complete(PREFIX)
         assert decode.got(Generate)[-1].tokens == PREFIX

@@ -1,89 +1,168 @@
 from collections import Counter
 
-from kvferry_gateway import index as index_module
-from kvferry_gateway.index import PageIndex
-from kvferry_gateway.routing import Candidate, choose_decode, choose_prefill
-from kvferry_protocol.directory import Update
+import pytest
+from msgspec.structs import replace
+
+from kvferry_gateway.router import NO_STATUS, Router
+from kvferry_protocol.directory import Update, page_records
 from kvferry_protocol.keys import page_id, page_keys
-from kvferry_protocol.reach import Full, Sliding
+from kvferry_protocol.messages import Announce
+from tests.gateway.scripted import ANNOUNCE
 
-KEYS = page_keys(b"root", range(160), 16)
-
-
-def candidate(held=0, expected=None, queued=0, requests=0):
-    return Candidate(held, held if expected is None else expected, queued, requests)
-
-
-def test_a_cached_prefix_outweighs_a_little_load():
-    assert choose_decode(2048, {"idle": candidate(), "warm": candidate(2000, requests=4)}) == "warm"
-    assert choose_decode(2048, {"busy": candidate(16, requests=1), "idle": candidate()}) == "idle"
+PAGE_BYTES = 16 * 23_040
+SIZES = {"page_bytes": [PAGE_BYTES], "capacity_bytes": {"device": 4096 * PAGE_BYTES}, "seats": 64}
+STATUS = replace(NO_STATUS, prompt_tokens_per_second=600, step_seconds=0.015, disk_bytes_per_second=2e8)
+PREFIX = list(range(2048))
 
 
-def test_a_hot_prefix_spreads_evenly():
-    load = Counter(a=1)
-    for _ in range(399):
-        candidates = {name: candidate(2048 if load[name] else 0, requests=load[name]) for name in "abcd"}
-        load[choose_decode(2080, candidates)] += 1
-    assert load == dict.fromkeys("abcd", 100)
+def keys_of(tokens):
+    return page_keys(b"root", tokens, 16)
 
 
-def test_prefill_is_chosen_by_cache_and_queue():
-    workers = {"queued": candidate(queued=9000), "cold": candidate(), "warm": candidate(512, queued=100)}
-    assert choose_prefill(1024, candidate(), workers, "auto") == "warm"
-    assert choose_prefill(1024, candidate(), workers | {"warm": candidate(512, queued=9000)}, "auto") == "cold"
+class Fleet:
+    """A router over workers named by role and number, such as p0 and d1."""
+
+    def __init__(self, names, policy="cache-aware", **announce):
+        roles = {"p": "prefill", "d": "decode"}
+        announces = [Announce(name, roles[name[0]], **ANNOUNCE | SIZES | announce) for name in names.split()]
+        self.router = Router(announces[0], policy)
+        self.members = {announce.worker_id: self.router.add(announce) for announce in announces}
+        self.bookings, self.computed = [], 0
+        for name in self.members:
+            self.members[name].report(STATUS)
+
+    def report(self, name, **fields):
+        self.members[name].report(replace(self.members[name].status, **fields))
+
+    def hold(self, name, tokens, tier="device"):
+        self.members[name].index.apply(Update(False, page_records({page_id(key, 0): tier for key in keys_of(tokens)})))
+
+    def route(self, tokens, disaggregate="auto", book=False):
+        """The names of the decode worker, the prefill worker and the source."""
+        keys = keys_of(tokens[:-1])
+        route = self.router.route(keys, len(tokens), 200, disaggregate)
+        if book:
+            self.bookings += filter(None, self.router.book(route, keys, len(tokens)))
+            self.computed += len(tokens) - 16 * route.resume_pages
+        return tuple(member and member.announce.worker_id for member in route[:3])
+
+    def prompts_end(self):
+        for booking in self.bookings:
+            booking.member.dequeue(booking, computed=True)
+
+    def answers_end(self):
+        self.prompts_end()
+        while self.bookings:
+            booking = self.bookings.pop()
+            booking.member.release(booking)
 
 
-def test_decode_computes_a_short_remainder_unless_told_otherwise():
-    warm = {"prefill": candidate(2000)}
-    assert choose_prefill(2048, candidate(2000), warm, "auto") is None
-    assert choose_prefill(2048, candidate(2000), warm, "always") == "prefill"
-    assert choose_prefill(2048, candidate(0, expected=2000), warm, "auto") == "prefill"
-    assert choose_prefill(2048, candidate(), warm, "never") is None
-    assert choose_prefill(2048, candidate(), {}, "always") is None
+def test_a_cached_prefix_outweighs_a_little_load_and_is_fetched_away_from_much():
+    fleet = Fleet("d0 d1")
+    fleet.hold("d0", PREFIX)
+    fleet.report("d1", peer_bytes_per_second=1e8)
+    fleet.report("d0", running=1)
+    assert fleet.route([*PREFIX, 1]) == ("d0", None, None)
+    fleet.report("d0", queued_tokens=4000)
+    assert fleet.route([*PREFIX, 1]) == ("d1", None, "d0")
 
 
-def test_prefill_does_not_redo_a_long_history_for_one_new_message():
-    assert choose_prefill(4300, candidate(4000), {"prefill": candidate()}, "auto") is None
-    assert choose_prefill(4300, candidate(4000), {"prefill": candidate(3900)}, "auto") == "prefill"
+@pytest.mark.parametrize(("tokens_per_second", "source"), [(0, "d0"), (650, "d0"), (550, None)])
+def test_a_fetch_is_made_if_its_rate_beats_computing_or_is_unknown(tokens_per_second, source):
+    fleet = Fleet("d0 d1")
+    fleet.hold("d0", PREFIX)
+    fleet.report("d0", queued_tokens=100_000)
+    fleet.report("d1", peer_bytes_per_second=tokens_per_second * PAGE_BYTES / 16)
+    assert fleet.route(PREFIX) == ("d1", None, source)
 
 
-def test_a_hit_needs_every_groups_pages():
-    index = PageIndex([Full(), Sliding(32)], 16)
-    index.apply(Update(True, [page_id(key, 0) for key in KEYS] + [page_id(key, 1) for key in KEYS[4:6]], []))
-    assert (index.held_tokens(KEYS), index.held_tokens(KEYS[:5])) == (96, 0)
-    index.apply(Update(False, [], [page_id(KEYS[1], 0)]))
-    assert index.held_tokens(KEYS) == 0
+def test_the_faster_tier_wins_and_a_longer_prefix_is_the_better_source():
+    fleet = Fleet("p0 p1 p2 d0")
+    for name, tier in {"p0": "disk", "p1": "host", "p2": "disk"}.items():
+        fleet.hold(name, PREFIX[:1024], tier)
+    assert fleet.route(PREFIX) == ("d0", "p1", None)
+    assert fleet.route(PREFIX, "never") == ("d0", None, "p1")
+    fleet.hold("p2", PREFIX, "disk")
+    assert fleet.route(PREFIX, "never") == ("d0", None, "p2")
 
 
-def test_of_a_window_only_the_end_is_believed_to_be_kept():
-    index = PageIndex([Full(), Sliding(32)], 16)
-    index.saw(KEYS)
-    assert (index.held_tokens(KEYS), index.held_tokens(KEYS[:6])) == (160, 0)
+def test_the_faster_worker_wins_when_the_difference_is_more_than_noise():
+    fleet = Fleet("d0 d1")
+    prompts = [[number] * 500 for number in range(20)]
+    fleet.report("d0", prompt_tokens_per_second=900)
+    assert {fleet.route(prompt)[0] for prompt in prompts} == {"d0", "d1"}
+    fleet.report("d0", prompt_tokens_per_second=6000)
+    assert {fleet.route(prompt)[0] for prompt in prompts} == {"d0"}
 
 
-def test_the_workers_word_overrides_what_the_gateway_saw():
-    index = PageIndex([Full()], 16)
-    index.saw(KEYS)
-    index.apply(Update(False, [], [page_id(KEYS[3], 0)]))
-    assert index.held_tokens(KEYS) == 48
-    index.apply(Update(True, [], []))
-    assert index.held_tokens(KEYS) == 0
+def test_a_prompt_is_handed_over_when_it_would_stall_streams_and_prefill_has_time():
+    fleet = Fleet("p0 d0")
+    assert fleet.route(PREFIX)[1] == "p0"
+    assert (fleet.route(PREFIX[:50])[1], fleet.route(PREFIX[:50], "always")[1]) == (None, "p0")
+    fleet.report("p0", queued_tokens=10_000)
+    assert fleet.route(PREFIX)[1] is None
+    fleet.report("d0", running=10)
+    assert (fleet.route(PREFIX)[1], fleet.route(PREFIX[:20])[1], fleet.route(PREFIX, "never")[1]) == ("p0", None, None)
 
 
-def test_pages_are_expected_while_any_request_wants_them():
-    index = PageIndex([Full()], 16)
-    index.expect(KEYS)
-    index.expect(KEYS[:4])
-    assert (index.held_tokens(KEYS), index.expected_tokens(KEYS)) == (0, 160)
-    index.stop_expecting(KEYS)
-    assert index.expected_tokens(KEYS) == 64
-    index.stop_expecting(KEYS[:4])
-    assert index.expected_tokens(KEYS) == 0
+def test_prefill_does_not_redo_a_long_history_that_it_cannot_fetch():
+    fleet = Fleet("p0 d0")
+    fleet.hold("d0", PREFIX)
+    fleet.report("d0", running=4)
+    assert fleet.route(PREFIX + [7] * 300) == ("d0", "p0", "d0")
+    fleet.report("p0", peer_bytes_per_second=1e6)
+    assert fleet.route(PREFIX + [7] * 300) == ("d0", None, None)
 
 
-def test_without_redis_the_ends_of_old_prompts_are_forgotten_first(monkeypatch):
-    monkeypatch.setattr(index_module, "MAX_SEEN_PAGES", 14)
-    index, newer = PageIndex([Full()], 16), page_keys(b"other", range(160), 16)
-    index.saw(KEYS)
-    index.saw(newer)
-    assert (index.held_tokens(KEYS), index.held_tokens(newer)) == (64, 160)
+@pytest.mark.parametrize("suffix", [1, 40, 400])
+@pytest.mark.parametrize(
+    ("names", "disaggregate"), [("p0 p1 d0 d1", "auto"), ("p0 p1 p2 d0 d1", "always"), ("d0 d1 d2", "auto")]
+)
+def test_a_burst_computes_its_new_prefix_once(names, disaggregate, suffix):
+    fleet = Fleet(names)
+    for number in range(16):
+        fleet.route(PREFIX + [number] * suffix, disaggregate, book=True)
+    assert fleet.computed == len(PREFIX) + 16 * suffix
+
+
+def test_a_cancelled_prompt_is_no_longer_waited_for():
+    fleet = Fleet("d0 d1")
+    leader = fleet.route(PREFIX, book=True)[0]
+    fleet.members[leader].release(fleet.bookings.pop())
+    fleet.report(leader, running=1)
+    assert fleet.route(PREFIX)[0] != leader
+
+
+@pytest.mark.parametrize("transport", ["tcp", None])
+def test_a_hot_prefix_spreads_evenly(transport):
+    fleet, load = Fleet("d0 d1 d2 d3", transport=transport), Counter()
+    for number in range(400):
+        load[fleet.route(PREFIX + [number] * 20, book=True)[0]] += 1
+        fleet.prompts_end()
+    assert max(load.values()) - min(load.values()) <= 2
+    assert fleet.computed == len(PREFIX) * (1 if transport else 4) + 400 * 20
+
+
+def test_new_prompts_fill_every_cache_even_one_at_a_time():
+    fleet = Fleet("d0 d1 d2 d3")
+    for number in range(400):
+        name = fleet.route([number] * 2000)[0]
+        fleet.report(name, prompt_tokens_computed=fleet.members[name].status.prompt_tokens_computed + 2000)
+    computed = [member.status.prompt_tokens_computed for member in fleet.members.values()]
+    assert max(computed) <= 1.1 * min(computed)
+
+
+def test_gateways_agree_whatever_the_order_in_which_they_met_the_workers():
+    one, other = Fleet("p0 p1 p2 d0 d1 d2"), Fleet("d2 p1 d0 p2 p0 d1")
+    routes = [one.route([number] * 500 + [1] * 40) for number in range(60)]
+    assert routes == [other.route([number] * 500 + [2] * 40) for number in range(60)]
+    assert {name for route in routes for name in route[:2]} == set(one.members)
+
+
+def test_round_robin_takes_turns_and_never_fetches():
+    fleet = Fleet("p0 p1 d0 d1 d2", "round-robin")
+    routes = []
+    for number in range(6):
+        routes.append(fleet.route(PREFIX + [number] * 40, "always", book=True))
+        fleet.answers_end()
+    assert routes == [(f"d{turn % 3}", f"p{turn % 2}", None) for turn in range(6)]

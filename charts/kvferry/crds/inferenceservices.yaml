@@ -149,7 +149,7 @@ spec:
                     minimum: 0
                     exclusiveMinimum: true
                   hostCacheSize:
-                    description: 'Host memory per worker for pages in transit. Default: from the memory available.'
+                    description: 'Host memory per worker for evicted and travelling pages. Default: from the memory available.'
                     pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
                     x-kubernetes-int-or-string: true
                     minimum: 0
@@ -179,6 +179,13 @@ spec:
                     - auto
                     - always
                     - never
+                    type: string
+                  routingPolicy:
+                    description: 'How workers are chosen; round-robin is a baseline that never fetches from a peer. Default:
+                      "cache-aware".'
+                    enum:
+                    - cache-aware
+                    - round-robin
                     type: string
                 type: object
                 description: How the gateways present the model.
@@ -271,7 +278,7 @@ spec:
                         minimum: 0
                         exclusiveMinimum: true
                       hostCacheSize:
-                        description: 'Host memory per worker for pages in transit. Default: from the memory available.'
+                        description: 'Host memory per worker for evicted and travelling pages. Default: from the memory available.'
                         pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
                         x-kubernetes-int-or-string: true
                         minimum: 0
@@ -382,7 +389,7 @@ spec:
                         minimum: 0
                         exclusiveMinimum: true
                       hostCacheSize:
-                        description: 'Host memory per worker for pages in transit. Default: from the memory available.'
+                        description: 'Host memory per worker for evicted and travelling pages. Default: from the memory available.'
                         pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
                         x-kubernetes-int-or-string: true
                         minimum: 0

@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from kvferry_gateway.errors import ApiError
+from kvferry_gateway.router import Policy, Router
 from kvferry_gateway.worker import Worker
 from kvferry_protocol import wire
 from kvferry_protocol.directory import Follower
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
-from kvferry_protocol.messages import Announce
+from kvferry_protocol.messages import Announce, FromWorker
 from kvferry_protocol.settings import Role
 
 RESOLVE_SECONDS = 1.0
@@ -45,8 +46,10 @@ async def resolve(name: Address) -> set[Address]:
 
 
 class Fleet:
-    def __init__(self, names: Sequence[str], secret: str, redis_url: str | None) -> None:
+    def __init__(self, names: Sequence[str], secret: str, redis_url: str | None, policy: Policy) -> None:
         self.workers: dict[str, Worker] = {}
+        self.routers: dict[str, Router] = {}  # by fingerprint
+        self._policy = policy
         self._listed: dict[Address, set[Address]] = {parse_address(name): set() for name in names}
         self._secret = secret
         self._follower = Follower(redis_url) if redis_url else None
@@ -62,7 +65,7 @@ class Fleet:
                 tasks.create_task(self._discover(name, tasks))
 
     def able(self, role: Role, tokens: int = 0, fingerprint: str | None = None) -> list[Worker]:
-        """The workers that could take a request of `tokens` tokens, the longest unused first."""
+        """The workers that could take a request of `tokens` tokens."""
         workers = [
             worker
             for worker in self.workers.values()
@@ -70,8 +73,7 @@ class Fleet:
             and worker.announce.max_model_len >= tokens
             and fingerprint in (None, worker.announce.fingerprint)
         ]
-        listed = [worker for worker in workers if self._is_listed((worker.source.host, worker.source.port))]
-        return sorted(listed or workers, key=lambda worker: worker.last_used)
+        return [worker for worker in workers if self.lists(worker)] or workers
 
     async def decoders(self, tokens: int = 0, fingerprint: str | None = None) -> list[Worker]:
         """Like `able`, but waits a while for a decode worker if there is none."""
@@ -87,12 +89,18 @@ class Fleet:
             raise ApiError(message, status=503, code="no_worker") from None
         return workers
 
+    def lists(self, worker: Worker) -> bool:
+        return self._is_listed((worker.source.host, worker.source.port))
+
     def _is_listed(self, address: Address) -> bool:
         return any(address in addresses for addresses in self._listed.values())
 
     async def _discover(self, name: Address, tasks: asyncio.TaskGroup) -> None:
         while True:
-            self._listed[name] = await resolve(name)
+            if (addresses := await resolve(name)) != self._listed[name]:
+                self._listed[name] = addresses
+                for worker in self.workers.values():
+                    worker.member.set("listed", self.lists(worker))
             for address in self._listed[name] - self._tended:
                 self._tended.add(address)
                 tasks.create_task(self._tend(address))
@@ -120,15 +128,18 @@ class Fleet:
             if not isinstance(announce, Announce):
                 raise wire.WireError("it did not announce itself")
             if announce.worker_id not in self.workers:
-                await self._use(Worker(connection, announce, *address))
+                await self._use(connection, announce, address)
         while announce.worker_id in self.workers:  # it has several addresses, and another is in use
             await asyncio.sleep(RESOLVE_SECONDS)
 
-    async def _use(self, worker: Worker) -> None:
-        worker_id, role, fingerprint = worker.announce.worker_id, worker.announce.role, worker.announce.fingerprint
-        log.info("%s worker %s joined from %s:%d", role, worker_id, worker.source.host, worker.source.port)
-        if any(other.announce.fingerprint != fingerprint for other in self.workers.values()):
+    async def _use(self, connection: wire.Connection[FromWorker], announce: Announce, address: Address) -> None:
+        worker_id, role, fingerprint = announce.worker_id, announce.role, announce.fingerprint
+        log.info("%s worker %s joined from %s:%d", role, worker_id, *address)
+        if self.routers.keys() - {fingerprint}:
             log.warning("worker %s differs from others in weights or settings, and shares no page with them", worker_id)
+        router = self.routers.setdefault(fingerprint, Router(announce, self._policy))
+        worker = Worker(connection, router.add(announce), *address)
+        worker.member.set("listed", self.lists(worker))
         self.workers[worker_id] = worker
         self._joined.set()
         if self._follower:
@@ -139,5 +150,8 @@ class Fleet:
             log.warning("%s worker %s left: %s", role, worker_id, error)
         finally:
             del self.workers[worker_id]
+            router.remove(worker.member)
+            if not router.members:
+                del self.routers[fingerprint]
             if self._follower:
                 self._follower.forget(worker_id)

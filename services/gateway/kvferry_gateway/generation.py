@@ -1,8 +1,9 @@
 """One request's tokens, from whichever workers it takes.
 
-The gateway asks prefill to fill the prompt's pages, and tells decode where to fetch them. Prefill is only ever a
-saving: if it refuses, stalls or dies, decode computes the prompt. If decode is lost, the prompt and the tokens so far
-go to another worker of the same fingerprint, with the same seed, and the answer goes on from where it was.
+The gateway asks prefill to fill the prompt's pages, and tells decode where to fetch them. Whichever computes the
+prompt may first fetch from a third worker. Both are only ever a saving: if they refuse, stall or die, decode computes
+the prompt. If decode is lost, the prompt and the tokens so far go to another worker of the same fingerprint, with the
+same seed, and the answer goes on from where it was.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ import msgspec
 
 from kvferry_gateway.errors import ApiError, too_long
 from kvferry_gateway.fleet import Fleet
-from kvferry_gateway.routing import Disaggregate, choose_decode, choose_prefill
+from kvferry_gateway.router import Member, Route
+from kvferry_gateway.routing import Disaggregate
 from kvferry_gateway.worker import Job, Worker
 from kvferry_protocol.keys import page_keys, root_key
 from kvferry_protocol.logs import log
@@ -87,45 +89,54 @@ class Generation:
         self._cancel_jobs()
         if self._decode and len(self._tokens) > self._prompt_tokens:
             # The next turn of a chat starts with this answer.
-            self._decode.worker.index.saw(self._keys_on(self._decode.worker))
+            worker = self._decode.worker
+            worker.index.saw(self._keys_for(worker.announce.fingerprint, worker.announce.page_size))
 
     async def _dispatch(self) -> Job:
         tokens = self._tokens
         total_tokens = self._prompt_tokens + self._sampling.max_tokens
-        workers = await self._fleet.decoders(total_tokens, self._fingerprint)
-        decoders = {worker: worker.candidate(self._keys_on(worker)) for worker in workers}
-        decode = choose_decode(len(tokens), decoders)
-        keys = self._keys_on(decode)
-        self._fingerprint = decode.announce.fingerprint
-
-        fillers = {
-            worker: worker.candidate(keys)
-            for worker in self._fleet.able("prefill", len(tokens), self._fingerprint)
-            if keys and worker.announce.transport and decode.announce.transport
-        }
-        prefill = choose_prefill(len(tokens), decoders[decode], fillers, self._policy)
+        while not (route := self._route(total_tokens - len(tokens))):
+            await self._fleet.decoders(total_tokens, self._fingerprint)
+        self._fingerprint = route.decode.announce.fingerprint
+        router = self._fleet.routers[self._fingerprint]
+        answering, filling = router.book(route, self._keys[self._fingerprint], len(tokens))
 
         # Clients choose request ids, and may repeat them.
         job_id = f"{self._request_id}.{secrets.token_hex(4)}"
-        job = decode.reserve(job_id, keys, len(tokens) - decoders[decode].expected_tokens)
+        job = self._worker(route.decode).open(job_id, answering)
         self._jobs.append(job)
-        source = None
-        if prefill:
-            self._fill = prefill.reserve(job_id, keys, len(tokens) - fillers[prefill].expected_tokens)
+        source = holder = None
+        if route.source:
+            source = holder = msgspec.structs.replace(self._worker(route.source).source, pages=route.resume_pages)
+        if filling:
+            self._fill = self._worker(filling.member).open(job_id, filling)
             self._jobs.append(self._fill)
-            source = await self._ask_prefill(self._fill)
+            source = await self._ask_prefill(self._fill, holder)
+            if not source and route.source is not route.decode:
+                source = holder
         sampling = msgspec.structs.replace(self._sampling, max_tokens=total_tokens - len(tokens))
-        decode.send(Generate(job_id, tokens, self._salt, sampling, source))
-        log.debug(
-            "request %s goes to decode %s, prefill %s",
-            self._request_id,
-            decode.announce.worker_id,
-            source.worker_id if source else "none",
-        )
+        job.worker.send(Generate(job_id, tokens, self._salt, sampling, source))
+        names = (member.announce.worker_id if member else "none" for member in route[:3])
+        log.debug("request %s goes to decode %s, prefill %s, holder %s", self._request_id, *names)
         return job
 
-    async def _ask_prefill(self, job: Job) -> Source | None:
-        job.worker.send(Fill(job.id, self._tokens[:-1], self._salt))
+    def _route(self, max_tokens: int) -> Route | None:
+        routes = [
+            router.route(self._keys_for(fingerprint, router.page_size), len(self._tokens), max_tokens, self._policy)
+            for fingerprint, router in self._fleet.routers.items()
+            if self._fingerprint in (None, fingerprint)
+        ]
+        return min(
+            filter(None, routes),
+            key=lambda route: (not self._fleet.lists(self._worker(route.decode)), route.seconds),
+            default=None,
+        )
+
+    def _worker(self, member: Member) -> Worker:
+        return self._fleet.workers[member.announce.worker_id]
+
+    async def _ask_prefill(self, job: Job, holder: Source | None) -> Source | None:
+        job.worker.send(Fill(job.id, self._tokens[:-1], self._salt, holder))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ACCEPT_SECONDS):
                 if await job.answered():
@@ -135,9 +146,8 @@ class Generation:
         job.worker.cancel(job)
         return None
 
-    def _keys_on(self, worker: Worker) -> list[bytes]:
+    def _keys_for(self, fingerprint: str, page_size: int) -> list[bytes]:
         """The keys of all tokens but the last, which has no KV until the next token is sampled from it."""
-        fingerprint, page_size = worker.announce.fingerprint, worker.announce.page_size
         keys = self._keys.setdefault(fingerprint, [])
         parent = keys[-1] if keys else root_key(fingerprint, self._salt)
         # A new list, since jobs hold on to the old one.

@@ -45,7 +45,8 @@ def main(settings: GatewaySettings, listener: socket.socket | None = None) -> No
 def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.Server]:
     secret = settings.fleet_secret.get_secret_value()
     model = settings.served_model_name or settings.model
-    fleet = Fleet(settings.workers, secret, settings.redis_url.get_secret_value() if settings.redis_url else None)
+    redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
+    fleet = Fleet(settings.workers, secret, redis_url, settings.routing_policy)
     text = ModelText(model_folder(settings, weights=False), settings.chat_template)
     service = Service(model, text, fleet, Metrics(fleet, model), settings.disaggregate)
     config = uvicorn.Config(

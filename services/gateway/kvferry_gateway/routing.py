@@ -1,53 +1,138 @@
-"""Which workers serve a request. Pure functions of numbers; every cost is counted in prompt tokens."""
+"""Which workers serve a request. Pure functions of numbers, with one element for each worker.
+
+A plan's cost is in seconds: the predicted time to the first token, plus the time that it takes from others, now by
+slowing their streams and later by evicting their pages. The cheapest plan wins. docs/routing.md explains the weights.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from kvferry_gateway.index import Match
 
 Disaggregate = Literal["auto", "always", "never"]
-Name = TypeVar("Name")
 
-# Below this, decode computes the remainder in about the time that a handover would take.
-SHORT_REMAINDER_TOKENS = 128
-# Computing a token again delays everyone behind it and fills a second cache, while waiting for one delays only this
-# request. So a burst on one prefix stays on one worker until its queue is several times as long as the prefix.
-COMPUTE_WEIGHT = 4
-# What one more running stream costs a decode worker. It is what makes a hot prefix spread.
-STREAM_TOKENS = 256
-
-
-class Candidate(NamedTuple):
-    """One worker, as one request sees it."""
-
-    held_tokens: int  # of this prompt, cached now
-    expected_tokens: int  # of this prompt, cached once the worker's queue is done
-    queued_tokens: int
-    requests: int
+# Computing a token twice costs the fleet more than it saves one request. Most so in a burst, where the wait is short
+# and the prefix can be fetched by anyone once it is there.
+RECOMPUTE_WEIGHT = 3
+BURST_WEIGHT = 16
+# A token that enters a full cache evicts another, and a second copy adds nothing in return. In tokens computed:
+EVICT_WEIGHT = 1.0
+COPY_WEIGHT = 0.25
+# Caches whose pressures differ by less than this are chosen between by lot.
+LOT_PRESSURE = 0.1
+# An answer's length is not known, and `max_tokens` is usually far above it.
+ANSWER_TOKENS = 128
+# A handover adds a step at prefill, a wait for the steps in flight at decode, and some round trips.
+HANDOVER_STEPS = 3
+HANDOVER_SECONDS = 0.005
+HOST_BYTES_PER_SECOND = 1e10
 
 
-def choose_decode(prompt_tokens: int, candidates: Mapping[Name, Candidate]) -> Name:
-    """The cheapest decode worker; of equals, the first."""
-    return min(
-        candidates, key=lambda name: _cost(prompt_tokens, candidates[name]) + STREAM_TOKENS * candidates[name].requests
+class Prompt(NamedTuple):
+    tokens: int
+    page_size: int
+    page_bytes: float  # over all groups, and on average, since a window needs only its last pages
+    max_tokens: int
+
+
+class Workers(NamedTuple):
+    """The fleet, as one request sees it."""
+
+    decodes: ndarray  # whether it may answer this request
+    fills: ndarray  # whether it may be its prefill worker
+    transfers: ndarray  # whether it can send and receive pages
+    held: Match
+    coming_pages: ndarray  # its resume point once it has done what it was asked
+    queued_tokens: ndarray
+    requests: ndarray
+    seats: ndarray
+    pressure: ndarray  # how fast its cache turns over: 0 if it is empty, and 1 on average in a full fleet
+    lot: ndarray  # from 0 to 1, drawn from the prefix and the worker's id, and so the same at every gateway
+    token_seconds: ndarray  # to compute one token of a prompt
+    step_seconds: ndarray
+    peer_byte_seconds: ndarray  # 0 while unknown, so that it is tried
+    disk_byte_seconds: ndarray
+
+
+class Plan(NamedTuple):
+    """The prompt is computed by `prefill` if there is one, and else by `decode`, after a fetch from `source`."""
+
+    decode: int
+    prefill: int | None
+    source: int | None
+    resume_pages: int  # after which it is computed
+    seconds: float
+
+
+def choose(prompt: Prompt, workers: Workers, disaggregate: Disaggregate, *, peer_fetch: bool = True) -> Plan:
+    """The cheapest plan. At least one worker must decode."""
+    w, pages = workers, (prompt.tokens - 1) // prompt.page_size
+    page_seconds = prompt.page_size * w.token_seconds
+    fetch_page_seconds = prompt.page_bytes * w.peer_byte_seconds
+    load_page_seconds = prompt.page_bytes * (
+        w.held.host_share / HOST_BYTES_PER_SECOND + w.held.disk_share * w.disk_byte_seconds
     )
+    queue = w.queued_tokens * w.token_seconds
+    evict_token_seconds = w.token_seconds * (EVICT_WEIGHT * (w.pressure + LOT_PRESSURE * w.lot))
+    copy_page_seconds = COPY_WEIGHT * page_seconds
+    own = np.maximum(w.held.pages, w.coming_pages)
+
+    source = _best_holder(w, load_page_seconds)
+    offered = int(w.held.pages[source]) if peer_fetch and w.transfers[source] else 0
+    from_source_seconds = fetch_page_seconds + load_page_seconds[source]
+    fetched = np.maximum(offered - own, 0) * (w.transfers & (from_source_seconds < page_seconds))
+    resume = own + fetched
+
+    # What it costs for each worker to be the one that computes the prompt.
+    compute = prompt.tokens * w.token_seconds - resume * page_seconds
+    load = w.held.pages * load_page_seconds
+    held_elsewhere = np.maximum(w.held.pages.max() - resume, 0)
+    coming_elsewhere = own.max() - resume - held_elsewhere
+    waste = (RECOMPUTE_WEIGHT * held_elsewhere + BURST_WEIGHT * coming_elsewhere) * page_seconds
+    evict = (prompt.tokens - own * prompt.page_size) * evict_token_seconds + fetched * copy_page_seconds
+    computing = queue + load + fetched * from_source_seconds + compute + waste + evict
+
+    def plan(decode: int, prefill: int | None, seconds: float) -> Plan:
+        computer = decode if prefill is None else prefill
+        return Plan(decode, prefill, source if fetched[computer] else None, int(resume[computer]), seconds)
+
+    # On decode, a prompt stalls every stream and the next to arrive. One that is quicker than a handover is not felt.
+    handover = HANDOVER_SECONDS + HANDOVER_STEPS * w.step_seconds
+    answering = _answering_seconds(prompt, w)
+    stall = np.maximum(compute - handover, 0) * (w.requests + 1)
+    decode, seconds = _cheapest(computing + stall + answering, w.decodes)
+    alone = plan(decode, None, seconds)
+
+    fills, receives = w.fills & w.transfers, w.decodes & w.transfers
+    if disaggregate == "never" or not (fills.any() and receives.any()):
+        return alone
+    prefill, prefill_seconds = _cheapest(computing + handover, fills)
+    lacked = pages - w.held.pages
+    receiving = lacked * (fetch_page_seconds + prompt.page_size * evict_token_seconds) + evict_token_seconds
+    decode, decode_seconds = _cheapest(queue + load + receiving + answering, receives)
+    if not lacked[decode]:
+        return Plan(decode, None, None, pages, decode_seconds) if disaggregate == "always" else alone
+    apart = plan(decode, prefill, prefill_seconds + decode_seconds)
+    return apart if disaggregate == "always" or apart.seconds < alone.seconds else alone
 
 
-def choose_prefill(
-    prompt_tokens: int, decode: Candidate, candidates: Mapping[Name, Candidate], policy: Disaggregate
-) -> Name | None:
-    """The prefill worker that should compute the prompt, or None if `decode` should."""
-    if policy == "never" or not candidates:
-        return None
-    best = min(candidates, key=lambda name: _cost(prompt_tokens, candidates[name]))
-    if policy == "always":
-        return best
-    # Pages that are only on their way to decode do not count: without a source it would compute them again.
-    remainder = prompt_tokens - decode.held_tokens
-    # Late in a chat, prefill may have to redo a long history to save decode a few lines.
-    worthwhile = prompt_tokens - candidates[best].expected_tokens <= 2 * remainder
-    return best if remainder >= SHORT_REMAINDER_TOKENS and worthwhile else None
+def _best_holder(w: Workers, load_page_seconds: ndarray) -> int:
+    """Of those that can give the most, the one with the fastest tier. The lot spreads the reads of a hot prefix."""
+    offers = w.held.pages * w.transfers
+    return _cheapest(load_page_seconds + 1e-12 * w.lot, offers == offers.max())[0]
 
 
-def _cost(prompt_tokens: int, candidate: Candidate) -> int:
-    return COMPUTE_WEIGHT * (prompt_tokens - candidate.expected_tokens) + candidate.queued_tokens
+def _answering_seconds(prompt: Prompt, w: Workers) -> ndarray:
+    """Each of the answer's tokens is one more row in a step of every stream, and it may have to wait for a seat."""
+    turns = np.maximum(w.requests + 1 - w.seats, 0) / w.seats
+    answer_tokens = min(prompt.max_tokens, ANSWER_TOKENS)
+    return answer_tokens * (w.requests * w.token_seconds + turns * (w.step_seconds + w.seats * w.token_seconds))
+
+
+def _cheapest(seconds: ndarray, allowed: ndarray) -> tuple[int, float]:
+    worker = int(np.where(allowed, seconds, np.inf).argmin())
+    return worker, float(seconds[worker])

@@ -1,0 +1,247 @@
+"""All that routing knows of the workers of one fingerprint: their pages, their load and their rates. It does no I/O.
+
+A status is up to a second old, so the gateway books its own requests at once, and trusts a status only for the load
+that other gateways brought.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import count
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from kvferry_gateway.index import Index
+from kvferry_gateway.routing import Disaggregate, Prompt, Workers, choose
+from kvferry_protocol.messages import Announce, Status
+from kvferry_protocol.reach import needed_pages
+
+Policy = Literal["cache-aware", "round-robin"]
+
+NO_STATUS = Status(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+# Workers of one role are mostly alike, and their measurements are noisy. Within this factor of the median they count as
+# equal, or the one that was lucky would get all the work and the others' caches would stay empty.
+_ALIKE = 1.5
+# For a worker that has not said.
+_TOKENS_PER_SECOND, _STEP_SECONDS, _SEATS, _CAPACITY_PAGES = 1000.0, 0.02, 256, 2**16
+
+_FIELDS = np.dtype(
+    [(name, bool) for name in ("decodes", "transfers", "listed")]
+    + [(name, np.int64) for name in ("seed", "max_model_len", "seats", "queued_tokens", "requests", "turn")]
+    + [(name, float) for name in ("capacity_tokens", "pressure")]
+    + [("measured", float, 4)],  # seconds for a token, a step, a peer's byte and a disk's byte
+    align=True,
+)
+
+
+@dataclass(slots=True, eq=False)
+class Booking:
+    """One request's claim on one worker, from routing until `Member.release`."""
+
+    member: Member
+    keys: Sequence[bytes]
+    prompt_tokens: int
+    compute_tokens: int
+    first_new: bytes | None  # the first page that the worker gains by it, unless by a handover
+    queued: bool = True
+
+
+class Route(NamedTuple):
+    decode: Member
+    prefill: Member | None
+    source: Member | None  # from which the one that computes the prompt fetches first
+    resume_pages: int
+    own_pages: int  # of those, what it holds or is already bringing
+    seconds: float
+
+
+class Member:
+    """One worker."""
+
+    def __init__(self, router: Router, announce: Announce) -> None:
+        self.announce = announce
+        self.status = NO_STATUS
+        # What the slab holds is mostly evicted from the device, but the disk repeats both.
+        sizes = announce.capacity_bytes
+        capacity_bytes = max(sizes.get("device", 0) + sizes.get("host", 0), sizes.get("disk", 0))
+        pages = capacity_bytes / sum(announce.page_bytes) if capacity_bytes else _CAPACITY_PAGES
+        self.capacity_tokens = pages * announce.page_size
+        self.index = router.index.add(math.ceil(pages * len(announce.reaches)))
+        self.own_queued_tokens = 0  # whole prompts, which is the most that the worker's status counts of them
+        self._router = router
+        self._own_requests = self._own_compute_tokens = 0
+        self._foreign_requests = self._foreign_queued_tokens = 0
+
+    def report(self, status: Status) -> None:
+        if self.status is NO_STATUS:
+            capacity_bytes = sum(self.announce.capacity_bytes.values())
+            self.set("pressure", sum(status.cached_bytes.values()) / capacity_bytes if capacity_bytes else 0)
+        elif (written := _written_tokens(status) - _written_tokens(self.status)) > 0:
+            self._router.press(self, written)
+        self.status = status
+        self._foreign_queued_tokens = max(0, status.queued_tokens - self.own_queued_tokens)
+        self._foreign_requests = max(0, status.running + status.waiting - self._own_requests)
+        self._set_load()
+        peer, disk = (1 / rate if rate else 0 for rate in (status.peer_bytes_per_second, status.disk_bytes_per_second))
+        token = 1 / (status.prompt_tokens_per_second or _TOKENS_PER_SECOND)
+        self.set("measured", (token, status.step_seconds or _STEP_SECONDS, peer, disk))
+        self._router.rates = None
+
+    def book(self, keys: Sequence[bytes], prompt_tokens: int, compute_tokens: int, first_new: bytes | None) -> Booking:
+        booking = Booking(self, keys, prompt_tokens, compute_tokens, first_new)
+        self._own_requests += 1
+        self.own_queued_tokens += prompt_tokens
+        self._own_compute_tokens += compute_tokens
+        self._set_load()
+        self.set("turn", next(self._router.turns))
+        if first_new:
+            self._router.coming.setdefault(first_new, []).append(booking)
+        return booking
+
+    def dequeue(self, booking: Booking, *, computed: bool) -> None:
+        """The worker is done with the prompt. Only the first call counts."""
+        if not booking.queued:
+            return
+        booking.queued = False
+        self.own_queued_tokens -= booking.prompt_tokens
+        self._own_compute_tokens -= booking.compute_tokens
+        self._set_load()
+        if booking.first_new:
+            bookings = self._router.coming[booking.first_new]
+            bookings.remove(booking)
+            if not bookings:
+                del self._router.coming[booking.first_new]
+        if computed:
+            self.index.saw(booking.keys)
+
+    def release(self, booking: Booking) -> None:
+        self.dequeue(booking, computed=False)
+        self._own_requests -= 1
+        self._set_load()
+
+    def set(self, field: str, value: object) -> None:
+        if self.index.number >= 0:
+            self._router.table[field][self.index.number] = value
+
+    def _set_load(self) -> None:
+        self.set("queued_tokens", self._own_compute_tokens + self._foreign_queued_tokens)
+        self.set("requests", self._own_requests + self._foreign_requests)
+
+
+class Router:
+    def __init__(self, announce: Announce, policy: Policy) -> None:
+        """For workers like the one that sent `announce`, which has yet to be added."""
+        self.members: list[Member] = []
+        self.page_size = announce.page_size
+        self.index = Index(announce.reaches, announce.page_size)
+        self.table = np.zeros(0, _FIELDS)  # a row for each member
+        self.rates: np.ndarray | None = None  # worked out from the table when they are next needed
+        self.coming: dict[bytes, list[Booking]] = {}  # by first new page
+        self.turns = count(1)
+        self._page_bytes = announce.page_bytes
+        self._round_robin = policy == "round-robin"
+
+    def add(self, announce: Announce) -> Member:
+        member = Member(self, announce)
+        self.members.append(member)
+        self.table = np.append(self.table, np.zeros(1, _FIELDS))
+        for field, value in {
+            "decodes": announce.role == "decode",
+            "transfers": announce.transport is not None,
+            "listed": True,
+            "seed": _number(sha256(announce.worker_id.encode()).digest()),
+            "max_model_len": announce.max_model_len,
+            "seats": announce.seats or _SEATS,
+            "capacity_tokens": member.capacity_tokens,
+        }.items():
+            member.set(field, value)
+        member.report(NO_STATUS)
+        return member
+
+    def remove(self, member: Member) -> None:
+        self.table, self.rates = np.delete(self.table, member.index.number), None
+        self.members.remove(member)
+        self.index.remove(member.index)
+
+    def press(self, member: Member, tokens: int) -> None:
+        """Pressure is the share of a cache that was written lately, where lately is one turnover of the whole fleet."""
+        self.table["pressure"] *= math.exp(-tokens / self.table["capacity_tokens"].sum())
+        self.table["pressure"][member.index.number] += tokens / member.capacity_tokens
+
+    def route(self, keys: Sequence[bytes], tokens: int, max_tokens: int, disaggregate: Disaggregate) -> Route | None:
+        """`keys` are those of all but the last of a prompt's `tokens`. None if no worker could answer it."""
+        table = self.table
+        decodes = self._eligible(table["decodes"] & (table["max_model_len"] >= tokens + max_tokens))
+        if not decodes.any():
+            return None
+        fills = self._eligible(~table["decodes"] & table["transfers"] & (table["max_model_len"] >= tokens))
+        held = self.index.match(keys)
+        coming = self._coming_pages(keys)
+        # Requests that share a new prefix share its first page, whichever gateways they come through.
+        prefix = _number(keys[min(held.pages.max(), len(keys) - 1)]) if keys else tokens
+        lot = ((table["seed"] ^ prefix) * 0x2545F4914F6CDD1D >> 40 & 0xFFFFFF) / 2**24
+        loads = table["queued_tokens"], table["requests"], table["seats"], table["pressure"]
+        workers = Workers(decodes, fills, table["transfers"], held, coming, *loads, lot, *self._rates())
+        prompt = Prompt(tokens, self.page_size, self._mean_page_bytes(len(keys)), max_tokens)
+        plan = choose(prompt, workers, disaggregate, peer_fetch=not self._round_robin)
+
+        computer = plan.decode if plan.prefill is None else plan.prefill
+        prefill, source = (None if number is None else self.members[number] for number in (plan.prefill, plan.source))
+        own_pages = int(max(held.pages[computer], coming[computer]))
+        return Route(self.members[plan.decode], prefill, source, plan.resume_pages, own_pages, plan.seconds)
+
+    def book(self, route: Route, keys: Sequence[bytes], tokens: int) -> tuple[Booking, Booking | None]:
+        """Count a request against its decode and prefill workers, so that the next is routed with it in mind."""
+        first_new = keys[route.own_pages] if route.own_pages < len(keys) else None
+        uncached = tokens - route.resume_pages * self.page_size
+        if not route.prefill:
+            return route.decode.book(keys, tokens, uncached, first_new), None
+        # Nobody follows a handover: a follower could reach decode first, and would then compute the prefix again.
+        tail = tokens - len(keys) * self.page_size
+        return route.decode.book(keys, tokens, tail, None), route.prefill.book(keys, tokens, uncached - tail, first_new)
+
+    def _eligible(self, able: np.ndarray) -> np.ndarray:
+        listed = able & self.table["listed"]
+        able = listed if listed.any() else able
+        if self._round_robin:
+            return able & (np.arange(len(able)) == np.where(able, self.table["turn"], np.inf).argmin())
+        return able
+
+    def _coming_pages(self, keys: Sequence[bytes]) -> np.ndarray:
+        pages = np.zeros(len(self.members), np.int64)
+        for key in self.coming.keys() & keys if self.coming else ():
+            for booking in self.coming[key]:
+                if (number := booking.member.index.number) >= 0:
+                    pages[number] = max(pages[number], _shared_pages(keys, booking.keys))
+        return pages
+
+    def _rates(self) -> np.ndarray:
+        if self.rates is None:
+            self.rates = self.table["measured"].T.copy()
+            for role in (self.table["decodes"], ~self.table["decodes"]):
+                if (own := self.rates[:2, role]).size:
+                    ranked, last = np.sort(own), own.shape[1] - 1
+                    median = np.sqrt(ranked[:, last // 2, None] * ranked[:, -(-last // 2), None])
+                    self.rates[:2, role] = np.where((own < median * _ALIKE) & (own > median / _ALIKE), median, own)
+        return self.rates
+
+    def _mean_page_bytes(self, pages: int) -> float:
+        groups = zip(self.index.reaches, self._page_bytes, strict=False)
+        return sum(size * len(needed_pages(reach, pages, self.page_size)) for reach, size in groups) / max(pages, 1)
+
+
+def _written_tokens(status: Status) -> int:
+    return status.prompt_tokens_computed + status.generation_tokens + status.prompt_tokens_by_source.get("peer", 0)
+
+
+def _shared_pages(keys: Sequence[bytes], others: Sequence[bytes]) -> int:
+    return bisect_left(range(min(len(keys), len(others))), True, key=lambda page: keys[page] != others[page])
+
+
+def _number(digest: bytes) -> int:
+    return int.from_bytes(digest[:7])
