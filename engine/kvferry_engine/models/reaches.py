@@ -7,7 +7,10 @@ from transformers import PreTrainedConfig
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.reach import Chunked, Full, Reach, Sliding
 
-_LOCAL = {"sliding_attention": (Sliding, "sliding_window"), "chunked_attention": (Chunked, "attention_chunk_size")}
+_LOCAL: dict[str, tuple[type[Sliding | Chunked], str]] = {
+    "sliding_attention": (Sliding, "sliding_window"),
+    "chunked_attention": (Chunked, "attention_chunk_size"),
+}
 
 
 def layer_reaches(config: PreTrainedConfig) -> list[Reach]:
