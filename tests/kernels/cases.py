@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import torch
 
-from kvferry_kernels.interface import Attend, Batch, PagedKV, SamplingRows
+from kvferry_kernels.interface import Attend, Batch, ClampedSwiglu, Experts, PagedKV, Rope, Router, SamplingRows
 from kvferry_kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
@@ -85,11 +85,103 @@ def check_rms_norm(kernels, shape, residual=False, magnitude=1.0):
         assert_close(total, expected_total)
 
 
-def check_gated(kernels, activation, rows, size):
-    x = torch.randn(rows, 2 * size) * 3
-    x[0, :4] = torch.tensor([-200.0, 200.0, 0.0, -20.0])  # a careless exponential overflows here
+def check_add(kernels, rows, size, second, scale=1.0):
+    x, y = torch.randn(2, rows, size).to(activation_dtype(kernels))
+
+    def outcome(backend):
+        given, other = place(x, backend.device), y.to(backend.device, copy=True) if second else None
+        total = run(backend, partial(backend.add, given, other, scale))
+        assert torch.equal(given.cpu(), x)
+        return total
+
+    assert_close(*map(outcome, both(kernels)))
+
+
+def run_in_place(kernels, operation, x, *arguments):
+    given = place(x, kernels.device)
+    return run(kernels, lambda: operation(given, *arguments) or given)
+
+
+def check_soft_cap(kernels, rows, size, cap):
+    x = torch.randn(rows, size) * torch.logspace(-3, 2, size)
+    x[0, :3] = torch.tensor([-6e4, 6e4, 0.0])  # a careless exponential overflows here
     x = x.to(activation_dtype(kernels))
-    assert_close(*(run(b, partial(b.gated, place(x, b.device), activation)) for b in both(kernels)))
+    assert_close(*(run_in_place(b, b.soft_cap, x, cap) for b in both(kernels)))
+
+
+def check_rotation(kernels, head_dim, **options):
+    positions = [0, 1, 17, 8190, 8191, 8192, 131071, 1_048_575, 10_485_759, 2**24 + 1, 50_000_003]
+    frequencies = 500000 ** -torch.linspace(0, 1, head_dim // 2)
+    frequencies[-1] = 0  # a pair that is not rotated
+
+    def outcome(backend):
+        rope = Rope(frequencies.to(backend.device), **options)
+        return run(backend, partial(backend.rotation, ints(positions, backend.device), rope))
+
+    assert_close(*map(outcome, both(kernels)))
+
+
+def check_rotate(kernels, rows, heads, head_dim):
+    q, cos_sin = torch.randn(rows, heads, head_dim).to(activation_dtype(kernels)), torch.rand(rows, head_dim) * 2 - 1
+    assert_close(*(run_in_place(b, b.rotate, q, cos_sin.to(b.device)) for b in both(kernels)))
+
+
+def check_gated(kernels, activation, rows, size):
+    """The gate and `up` have different row strides."""
+    gate, up = (torch.randn(2, rows, size) * 3).to(activation_dtype(kernels))
+    gate[0, :4] = torch.tensor([-200.0, 200.0, 0.0, -20.0])  # a careless exponential overflows here
+    assert_close(*(run(b, partial(b.gated, place(gate, b.device), up.to(b.device), activation)) for b in both(kernels)))
+
+
+def route(kernels, logits, top_k, shares, scales=None):
+    router = Router(top_k, shares, None if scales is None else scales.to(kernels.device))
+    given = place(logits, kernels.device)
+    return [run(kernels, lambda part=part: kernels.route(given, router)[part]) for part in range(2)]
+
+
+def check_route(kernels, rows, experts, top_k, shares, scaled=False, shape=lambda logits: logits * 3):
+    logits = shape(torch.randn(rows, experts)).to(activation_dtype(kernels))
+    scales = torch.rand(experts) + 0.5 if scaled else None
+    (chosen, given), (expected, expected_given) = (route(b, logits, top_k, shares, scales) for b in both(kernels))
+    torch.testing.assert_close(chosen, expected, rtol=0, atol=0)
+    assert_close(given, expected_given)
+
+
+def check_route_of_broken_logits(kernels):
+    logits = torch.randn(7, 11)
+    for row, value in enumerate((torch.nan, torch.inf, -torch.inf)):
+        logits[2 * row], logits[2 * row + 1, ::2] = value, value
+    logits = logits.to(activation_dtype(kernels))
+    (chosen, shares), (expected, expected_shares) = (route(b, logits, 8, "softmax") for b in both(kernels))
+    assert ((chosen >= 0) & (chosen < 11)).all(), chosen
+    assert torch.equal(chosen[2:], expected[2:]), "only NaN leaves the order open"
+    assert_close(shares[5:], expected_shares[5:])
+
+
+def check_experts(
+    kernels, rows, hidden, inner, experts, top_k, activation="silu", *, bias=False, on_input=False, among=None,
+    broken_row=None,
+):  # fmt: skip
+    """Rows choose from `among`, or from all. The experts that no row chose are NaN, and so is `broken_row`."""
+    among = torch.tensor(among or range(experts))
+    chosen = among[torch.rand(rows, len(among)).argsort(1)[:, :top_k]].int()
+    x, shares = torch.randn(rows, hidden).to(activation_dtype(kernels)), torch.rand(rows, top_k) * 1.5 / top_k
+    if broken_row is not None:
+        x[broken_row] = shares[broken_row] = torch.nan
+    poison = torch.full((experts, 1), torch.nan).index_fill(0, chosen.flatten().long(), 0)
+
+    def stack(outputs, inputs):
+        matrices = torch.randn(experts, outputs, inputs).mul_(inputs**-0.5).add_(poison[:, None]).to(kernels.dtype)
+        return matrices, (torch.randn(experts, outputs) / 2 + poison).to(kernels.dtype) if bias else None
+
+    stacks = stack(2 * inner, hidden), stack(hidden, inner)
+
+    def outcome(backend):
+        packed = Experts(*(backend.pack(*parts) for parts in stacks), activation, on_input)
+        given = place(x, backend.device), packed, chosen.to(backend.device), shares.to(backend.device)
+        return run(backend, partial(backend.experts, *given))[torch.arange(rows) != (broken_row or rows)]
+
+    assert_close(*map(outcome, both(kernels)))
 
 
 @dataclass(frozen=True)
@@ -106,6 +198,7 @@ class Step:
     chunk: int = 0
     sinks: bool = False
     sharpness: float = 1.0  # scales the scores
+    apart: bool = False  # whether keys are allocated apart from the queries, and serve as the values too
     gap: int = 0  # elements between blocks, never touched
 
     def first_seen(self, position):
@@ -148,8 +241,7 @@ def check_attention(kernels, step):
     dtype = activation_dtype(kernels)
     widths = [step.heads, step.kv_heads, step.kv_heads]
     past, now = (torch.randn(sum(run[2] for run in part), sum(widths), dim).to(dtype) for part in (history, runs))
-    angles = torch.arange(longest)[:, None] * 10000 ** -torch.linspace(0, 1, dim // 2)
-    cos_sin, sinks = torch.cat((angles.cos(), angles.sin()), 1), torch.randn(step.heads) * 2
+    frequencies, sinks = 10000 ** -torch.linspace(0, 1, dim // 2), torch.randn(step.heads) * 2
 
     def outcome(backend):
         device = backend.device
@@ -157,12 +249,14 @@ def check_attention(kernels, step):
         memory = torch.empty((len(held) + 1, 2 * size + step.gap), dtype=backend.dtype, device=device)
         arena = memory[:, : 2 * size].unflatten(1, (2, size)).fill_(torch.nan)
         cache = PagedKV(*backend.page_views(arena[:, 0], arena[:, 1], step.kv_heads, dim), table.to(device)[:, :-3])
-        rotation = cos_sin.to(device)
+        rope = Rope(frequencies.to(device))
         attend = Attend(step.sharpness * dim**-0.5, step.window, step.chunk, sinks.to(device) if step.sinks else None)
 
         def forward(qkv, batch, attends):
             q, k, v = qkv.split(widths, 1)
-            backend.rope_and_store(q, k, v, rotation, cache, batch)
+            if step.apart:
+                k = v = backend.add(k.flatten(1), None).view(k.shape)
+            backend.rope_and_store(q, k, v, backend.rotation(batch.positions, rope), cache, batch)
             return backend.attention(q, cache, batch, attend) if attends else q
 
         if history:
@@ -218,7 +312,7 @@ STEPS = {
     "first_chunk": Step(chunks=((0, 150),)),
     "later_chunk": Step(chunks=((277, 83),), heads=2, kv_heads=1, head_dim=64),
     "mixed": MIXED,
-    "no_grouping": replace(MIXED, heads=3, kv_heads=3, head_dim=32),
+    "no_grouping_and_keys_as_values": replace(MIXED, heads=3, kv_heads=3, head_dim=32, apart=True),
     "groups_of_three": replace(MIXED, heads=9, kv_heads=3, head_dim=64),
     "groups_of_twenty": replace(MIXED, heads=20, kv_heads=1),
     "head_size_80": replace(MIXED, head_dim=80),
@@ -273,6 +367,29 @@ CASES = {
     "gated_silu": seeded(check_gated, "silu", 3, 1536),
     "gated_silu_odd_size": seeded(check_gated, "silu", 5, 37),
     "gated_gelu_tanh": seeded(check_gated, "gelu_tanh", 3, 2112),
+    "gated_clamped_swiglu": seeded(check_gated, ClampedSwiglu(1.702, 2.5), 3, 203),
+    "add": seeded(check_add, 3, 2816, second=True),
+    "add_odd_size_and_scale": seeded(check_add, 5, 37, second=True, scale=0.7),
+    "add_nothing_and_scale": seeded(check_add, 2, 75, second=False, scale=53.0),
+    "soft_cap": seeded(check_soft_cap, 3, 4099, 30.0),
+    "rotation": seeded(check_rotation, 128),
+    "rotation_odd_size_scaled_and_growing": seeded(check_rotation, 74, magnitude=1.35, growth=0.1, period=8192),
+    "rotate": seeded(check_rotate, 3, 5, 256),
+    "rotate_odd_size": seeded(check_rotate, 7, 3, 38),
+    "route_softmax": seeded(check_route, 70, 32, 4, "softmax"),
+    "route_sigmoid_of_one": seeded(check_route, 5, 16, 1, "sigmoid"),
+    "route_128_scaled_experts": seeded(check_route, 19, 128, 8, "softmax", scaled=True),
+    "route_to_all_of_an_odd_number": seeded(check_route, 3, 7, 7, "sigmoid", scaled=True),
+    "route_ties": seeded(check_route, 20, 37, 19, "softmax", shape=torch.round),
+    "route_logits_that_overflow_exp": seeded(check_route, 4, 6, 3, "softmax", shape=lambda logits: logits * 2 - 300),
+    "route_broken_logits": seeded(check_route_of_broken_logits),
+    "experts_one_row": seeded(check_experts, 1, 320, 144, 8, 4),
+    "experts_odd_sizes_with_biases": seeded(check_experts, 7, 37, 53, 5, 3, ClampedSwiglu(1.702, 1.0), bias=True),
+    "experts_128_mostly_idle": seeded(check_experts, 9, 32, 24, 128, 8, "gelu_tanh", among=range(7, 128, 10)),
+    "experts_shares_on_the_input": seeded(check_experts, 21, 48, 40, 4, 1, on_input=True, bias=True),
+    "experts_many_rows": seeded(check_experts, 171, 144, 80, 3, 2, bias=True),
+    "experts_all_rows_on_one": seeded(check_experts, 300, 32, 16, 4, 1, among=[2]),
+    "experts_keep_a_broken_row_to_itself": seeded(check_experts, 6, 40, 24, 3, 2, broken_row=2),
     **{f"attention_{name}": seeded(check_attention, step) for name, step in STEPS.items()},
     "sample_every_way": seeded(check_sample, EVERY_WAY, 1003),
     "sample_large_vocabulary": seeded(check_sample, [GREEDY, PLAIN, (0.9, 60, 0.8)], 20011),
