@@ -22,7 +22,7 @@ from kvferry_kernels.devices import Device, open_device
 from kvferry_kernels.interface import Kernels
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
-from kvferry_protocol.model_files import model_folder
+from kvferry_protocol.model_files import model_folder, text_digest
 from kvferry_protocol.settings import Role, WorkerSettings
 
 LAYOUT_VERSION = 1  # raise it whenever the same settings would put different bytes in a block
@@ -47,6 +47,7 @@ class Loaded:
     sizes: Sizes
     fingerprint: str
     vocab_size: int
+    text_digest: str
 
 
 def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None = None) -> Loaded:
@@ -78,4 +79,4 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     runner.warm_up()
     identity = (checkpoint.identity(), fields, str(kernels.dtype), layout.page_size, kernels.layout, LAYOUT_VERSION)
     fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
-    return Loaded(device, kernels, arena, runner, limits, sizes, fingerprint, config.vocab_size)
+    return Loaded(device, kernels, arena, runner, limits, sizes, fingerprint, config.vocab_size, text_digest(folder))

@@ -65,6 +65,7 @@ class Worker:
             reaches=engine.pool.layout.reaches,
             max_model_len=loaded.sizes.max_model_len,
             vocab_size=loaded.vocab_size,
+            text_digest=loaded.text_digest,
             device=loaded.device.name,
             transport=transports() if engine.ferry else None,
         )

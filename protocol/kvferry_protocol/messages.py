@@ -89,6 +89,7 @@ class Announce(Message):
     reaches: list[Reach]  # one for each layer group
     max_model_len: int
     vocab_size: int
+    text_digest: str  # empty if its model came without a tokenizer
     device: str
     transport: str | None  # None where the worker cannot transfer pages
 

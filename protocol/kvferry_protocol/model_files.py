@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hashlib import sha256
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -21,6 +22,13 @@ def model_folder(settings: ModelSettings, *, weights: bool) -> Path:
     if not (folder / "config.json").is_file():
         raise SetupError(f"{settings.model} has no config.json; give a model in Hugging Face's format")
     return folder
+
+
+def text_digest(folder: Path) -> str:
+    """Names the tokenizer and chat template, so that a prompt goes only to the model that it was tokenized for."""
+    paths = [folder / name for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")]
+    contents = b"".join(path.read_bytes() for path in paths if path.is_file())
+    return sha256(contents).hexdigest() if contents else ""
 
 
 def _download(settings: ModelSettings, weights: bool) -> Path:

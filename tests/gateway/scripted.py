@@ -26,6 +26,7 @@ ANNOUNCE = {
     "page_size": 16,
     "reaches": [Full()],
     "max_model_len": 4096,
+    "text_digest": "",
     "vocab_size": 49152,
     "device": "cpu",
     "transport": "tcp",

@@ -73,6 +73,13 @@ async def test_a_worker_with_another_secret_is_not_used_and_the_log_says_why(sta
     assert (await gateway.http.get("/health")).status_code == 503
 
 
+async def test_a_worker_of_a_model_with_another_tokenizer_is_not_used(start_gateway, start_worker, caplog):
+    stranger = await start_worker("decode", text_digest="another")
+    gateway = await start_gateway(workers=[stranger.address])
+    await until(lambda: "another tokenizer" in caplog.text)
+    assert (await gateway.http.get("/health")).status_code == 503
+
+
 async def test_prefill_alone_is_not_healthy(start_gateway, prefill):
     assert (await (await start_gateway(prefill)).http.get("/health")).status_code == 503
 

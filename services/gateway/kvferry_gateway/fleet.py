@@ -45,10 +45,11 @@ async def resolve(name: Address) -> set[Address]:
 
 
 class Fleet:
-    def __init__(self, names: Sequence[str], secret: str, redis_url: str | None) -> None:
+    def __init__(self, names: Sequence[str], secret: str, redis_url: str | None, text_digest: str) -> None:
         self.workers: dict[str, Worker] = {}
         self._listed: dict[Address, set[Address]] = {parse_address(name): set() for name in names}
         self._secret = secret
+        self._text_digest = text_digest
         self._follower = Follower(redis_url) if redis_url else None
         self._tended: set[Address] = set()
         self._joined = asyncio.Event()
@@ -119,6 +120,8 @@ class Fleet:
                 announce = await connection.receive()
             if not isinstance(announce, Announce):
                 raise wire.WireError("it did not announce itself")
+            if announce.text_digest not in ("", self._text_digest):
+                raise wire.WireError("it serves a model with another tokenizer or chat template")
             if announce.worker_id not in self.workers:
                 await self._use(Worker(connection, announce, *address))
         while announce.worker_id in self.workers:  # it has several addresses, and another is in use

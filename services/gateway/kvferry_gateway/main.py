@@ -22,7 +22,7 @@ from kvferry_gateway.listening import api_keys, bind
 from kvferry_gateway.metrics import Metrics
 from kvferry_gateway.model_text import ModelText
 from kvferry_protocol.logs import configure_logging, log
-from kvferry_protocol.model_files import model_folder
+from kvferry_protocol.model_files import model_folder, text_digest
 from kvferry_protocol.settings import GatewaySettings
 
 KEEP_ALIVE_SECONDS = 120  # longer than proxies keep an idle connection, so that they close it and not we
@@ -45,8 +45,10 @@ def main(settings: GatewaySettings, listener: socket.socket | None = None) -> No
 def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.Server]:
     secret = settings.fleet_secret.get_secret_value()
     model = settings.served_model_name or settings.model
-    fleet = Fleet(settings.workers, secret, settings.redis_url.get_secret_value() if settings.redis_url else None)
-    text = ModelText(model_folder(settings, weights=False), settings.chat_template)
+    folder = model_folder(settings, weights=False)
+    redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
+    fleet = Fleet(settings.workers, secret, redis_url, text_digest(folder))
+    text = ModelText(folder, settings.chat_template)
     service = Service(model, text, fleet, Metrics(fleet, model), settings.disaggregate)
     config = uvicorn.Config(
         create_app(service, Tenants(keys, secret)),
