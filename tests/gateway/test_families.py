@@ -22,7 +22,7 @@ async def test_answers_match_cold_warm_through_prefill_and_after_eviction_and_pr
 
     async def gateway(policy, *clients):
         members = [SimpleNamespace(id=c.source.worker_id, address=f"{c.source.host}:{c.source.port}") for c in clients]
-        return await start_gateway(*members, disaggregate=policy, fleet_secret=SECRET)
+        return await start_gateway(*members, model=str(tmp_path), disaggregate=policy, fleet_secret=SECRET)
 
     async def cached_tokens(gateway, prompt, max_tokens=6):
         reply = await gateway.client.completions.create(
