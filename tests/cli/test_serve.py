@@ -58,7 +58,7 @@ def test_killing_the_launcher_ends_even_a_frozen_worker(tiny_llama, temp):
     with Fleet(tiny_llama[0], *SMALL, env={"TMPDIR": str(temp)}) as fleet:
         processes = fleet.processes()
         assert list(temp.iterdir())
-        fleet.member("prefill").suspend()
+        fleet.member("decode").suspend()
         fleet.process.kill()
         assert_nothing_left(processes, temp)
 

@@ -8,12 +8,15 @@ with Fleet(folder, "--dtype", "float32", "--disaggregate", "always") as fleet:
 
 import os
 import random
+import shutil
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 
 import openai
+import pytest
 import torch
 
 from benchmarks.servers import KVFERRY, Kvferry, Server
@@ -27,6 +30,11 @@ COUNTERS = (
     "kv_bytes_sent",
     "kv_bytes_received",
     "fetch_failures",
+)
+
+needs_nixl = pytest.mark.skipif(find_spec("nixl") is None, reason="NIXL has no wheel for this platform")
+needs_redis = pytest.mark.skipif(
+    not (shutil.which("redis-server") or shutil.which("valkey-server")), reason="Redis is not installed"
 )
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.fleet.harness import PAGE, Fleet, assert_greedy, prompt_of
+from tests.fleet.harness import PAGE, Fleet, assert_greedy, needs_nixl, prompt_of
 from tests.tiny_models import SMOL
 
 TOKEN_BYTES = 30 * 2 * 3 * 64 * 4  # layers, K and V, KV heads, head size, float32
@@ -54,6 +54,7 @@ def test_decode_alone_gives_what_transformers_generates(reference, tokenizer):
     assert work["decode"]["kv_bytes_received"] == 0
 
 
+@needs_nixl
 class TestThroughPrefill:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -109,6 +110,7 @@ class TestThroughPrefill:
             assert_greedy(reference, answer)
 
 
+@needs_nixl
 def test_a_prompt_several_times_the_slab_is_handed_over_whole(reference):
     flags = "--dtype", "float32", "--disaggregate", "always", "--host-cache-size", 5 * PAGE * TOKEN_BYTES
     with Fleet(SMOL, *flags) as fleet:
@@ -120,6 +122,7 @@ def test_a_prompt_several_times_the_slab_is_handed_over_whole(reference):
     assert work["decode"]["prompt_tokens_computed"] == 3
 
 
+@needs_nixl
 def test_with_no_flags_a_long_prompt_goes_through_prefill_and_a_stream_answers(reference):
     with Fleet(SMOL) as fleet:
         answer = fleet.chat(question(STORY * 8 + "What did the ferry carry?"), 32)

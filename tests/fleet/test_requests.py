@@ -4,12 +4,16 @@ import http.client
 import json
 import random
 import re
+import subprocess
+import sys
 import time
 
 import openai
 import pytest
 
-from tests.fleet.harness import PAGE, Fleet, assert_greedy, eventually, prompt_of
+from tests.fleet.harness import PAGE, Fleet, assert_greedy, eventually, needs_nixl, prompt_of
+
+pytestmark = needs_nixl
 
 MAX_MODEL_LEN = 4000
 
@@ -107,6 +111,18 @@ def test_the_fleet_shows_each_workers_transport(fleet):
     workers = fleet.workers()
     assert sorted(worker["role"] for worker in workers) == ["decode", "prefill"]
     assert all(worker["transport"] for worker in workers)
+
+
+def test_the_benchmark_client_times_any_endpoint(fleet, pytestconfig):
+    command = [sys.executable, "-m", "benchmarks.endpoints", fleet.url, f"{fleet.url}/v1", "--rounds", "1"]
+    # The same server twice gets each prompt twice, which is fair for streams and must be caught for cold prefill.
+    streams, prefill = (
+        subprocess.run([*command, "--workload", name], cwd=pytestconfig.rootpath, capture_output=True, text=True)
+        for name in ("16-streams", "prefill")
+    )
+    assert re.search(r"^\| 16 streams, tokens/s \| [\d,.]+ .*, [\d.]+x +\| [\d,.]+ ", streams.stdout, re.MULTILINE)
+    assert "tokens of a new prompt were cached" in prefill.stderr
+    assert fleet.work()["decode"]["generation_tokens"] == 2 * 2 * 16 * 64 + 2
 
 
 def open_stream(fleet, prompt, max_tokens):

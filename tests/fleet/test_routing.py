@@ -8,7 +8,9 @@ import pytest
 import redis
 
 from benchmarks.servers import KVFERRY, Server, free_port
-from tests.fleet.harness import PAGE, Fleet, Replacement, assert_greedy, eventually, prompt_of
+from tests.fleet.harness import PAGE, Fleet, Replacement, assert_greedy, eventually, needs_redis, prompt_of
+
+pytestmark = needs_redis
 
 
 @pytest.fixture(scope="module")
