@@ -14,21 +14,20 @@ IN_FLOAT32 = [
 ]
 
 
-def triton_kernels(dtype):
+def triton_kernels(dtype, processors=1, shared_kib=227):
     from kvferry_kernels.triton import TritonKernels
+    from kvferry_kernels.triton.card import Card
 
     np.seterr(all="ignore")  # the interpreter's NumPy would warn of every infinity
-    return TritonKernels(CPU, dtype)
+    return TritonKernels(CPU, dtype, Card(processors, shared_kib))
 
 
 def run_case(name, dtype):
     CASES[name](triton_kernels(dtype))
 
 
-def run_step(step, processors=1):
-    kernels = triton_kernels(torch.float16)
-    kernels._processors = processors
-    seeded(check_attention, step)(kernels)
+def run_step(step, **card):
+    seeded(check_attention, step)(triton_kernels(torch.float16, **card))
 
 
 @pytest.mark.parametrize("name", CASES)

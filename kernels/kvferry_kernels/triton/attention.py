@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvferry_kernels.interface import Attend, Batch, PagedKV
+from kvferry_kernels.triton.card import Card
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen nothing yet never computes inf - inf
@@ -29,14 +30,19 @@ class Tiles(NamedTuple):
     stages: int  # a key's address comes from a load itself, so Triton spends two stages on each tile in flight
 
 
-# By padded head size, for 16-bit KV: chosen to compile for sm_90 without spilling registers, not by timing.
+# For 16-bit KV, by padded head size and then by the card's shared memory. They were chosen to fit, not by timing.
 _CHUNK_TILES = {
-    64: Tiles(128, 64, 8, 5),
-    128: Tiles(128, 64, 8, 5),
-    256: Tiles(128, 32, 8, 3),
-    512: Tiles(32, 32, 8, 3),
+    64: {99: Tiles(128, 64, 8, 5), 0: Tiles(128, 64, 8, 2)},
+    128: {99: Tiles(128, 64, 8, 5), 0: Tiles(128, 32, 8, 2)},
+    256: {163: Tiles(128, 32, 8, 3), 99: Tiles(64, 32, 8, 3), 0: Tiles(64, 32, 8, 1)},
+    512: {99: Tiles(32, 32, 8, 3), 0: Tiles(32, 16, 8, 1)},
 }
-_SINGLE_TILES = {64: Tiles(16, 128, 4, 5), 128: Tiles(16, 64, 4, 5), 256: Tiles(16, 32, 4, 5), 512: Tiles(16, 32, 8, 3)}
+_SINGLE_TILES = {
+    64: {99: Tiles(16, 128, 4, 5), 0: Tiles(16, 128, 4, 2)},
+    128: {99: Tiles(16, 64, 4, 5), 0: Tiles(16, 64, 4, 2)},
+    256: {99: Tiles(16, 32, 4, 5), 0: Tiles(16, 32, 4, 2)},
+    512: {99: Tiles(16, 32, 8, 3), 0: Tiles(16, 16, 8, 1)},
+}
 
 
 @triton.jit
@@ -244,14 +250,17 @@ def merge_splits_kernel(
     tl.store(out + vector * DIM + column, tl.sum(partial * weight[:, None], 0) / total, column < DIM)
 
 
-def _launch_options(q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, tiles: dict[int, Tiles]) -> dict[str, Any]:
+def _launch_options(
+    q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, card: Card, tiles: dict[int, dict[int, Tiles]]
+) -> dict[str, Any]:
     """The arguments that the kernels for chunks and for single rows have in common."""
     _, kv_heads, page_size, head_dim = cache.keys.shape
     width = max(16, triton.next_power_of_2(head_dim))
     if width > max(tiles):
         raise ValueError(f"attention heads of size {head_dim} are not supported; the largest is {max(tiles)}")
     # Exact float32 products do not run on tensor cores, and have room for only the smallest tiles.
-    chosen = Tiles(16, 16, max(4, width // 64), 1) if q.dtype == torch.float32 else tiles[max(width, min(tiles))]
+    exact = Tiles(16, 16, max(4, width // 64), 1)
+    chosen = exact if q.dtype == torch.float32 else card.best(tiles[max(width, min(tiles))])
     return dict(  # noqa: C408
         q=q, keys=cache.keys, values=cache.values, table=cache.table, positions=batch.positions, seats=batch.seats,
         q_stride=q.stride(0), block_stride=cache.keys.stride(0), table_stride=cache.table.stride(0),
@@ -262,23 +271,23 @@ def _launch_options(q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, til
     )  # fmt: skip
 
 
-def attend_chunks(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> None:
-    options = _launch_options(q, cache, batch, attend, _CHUNK_TILES)
+def attend_chunks(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, card: Card) -> None:
+    options = _launch_options(q, cache, batch, attend, card, _CHUNK_TILES)
     chunks = len(batch.chunk_starts) - 1
     tiles = (len(q) - batch.single_rows) * options["GROUP"] // options["QUERIES"] + chunks
     chunks_kernel[(tiles * options["KV_HEADS"],)](out, batch.chunk_starts, chunks, sinks=attend.sinks, **options)
 
 
-def attend_single_rows(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, processors: int) -> None:
-    options = _launch_options(q, cache, batch, attend, _SINGLE_TILES)
+def attend_single_rows(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, card: Card) -> None:
+    options = _launch_options(q, cache, batch, attend, card, _SINGLE_TILES)
     rows, (_, heads, head_dim) = batch.single_rows, q.shape
     programs = rows * options["KV_HEADS"]
 
     # A small batch is split finely to occupy the card. A large one still splits, so that one long context among many
     # short ones does not hold up the step.
-    least = 128 if programs < processors else 512
+    least = 128 if programs < card.processors else 512
     reach = min(limit for limit in (cache.table.shape[1] * options["PAGE"], attend.window, attend.chunk) if limit)
-    splits = min(max(4, 16 * processors // programs), triton.cdiv(reach, least), _MAX_SPLITS)
+    splits = min(max(4, 16 * card.processors // programs), triton.cdiv(reach, least), _MAX_SPLITS)
 
     partials = q.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
     log_totals = q.new_empty((rows, heads, splits), dtype=torch.float32)

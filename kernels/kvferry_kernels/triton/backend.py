@@ -1,4 +1,4 @@
-"""Binds the Triton kernels to the interface. Matrix products and row lookups stay with PyTorch, as in the reference."""
+"""Binds the Triton kernels to the interface. Dense products and row lookups stay with PyTorch, as in the reference."""
 
 from __future__ import annotations
 
@@ -8,20 +8,22 @@ import torch
 import triton
 from torch import Tensor
 
-from kvferry_kernels.interface import Activation, Attend, Batch, PagedKV, SamplingRows
-from kvferry_kernels.reference import ReferenceKernels
-from kvferry_kernels.triton import attention, rowwise, sampling
+from kvferry_kernels.interface import Activation, Attend, Batch, Experts, PagedKV, Rope, Router, SamplingRows
+from kvferry_kernels.reference import DenseWeight, ReferenceKernels
+from kvferry_kernels.triton import attention, elementwise, rowwise, sampling
+from kvferry_kernels.triton.card import Card
+from kvferry_kernels.triton.experts import mix, route
 from kvferry_kernels.triton.graphs import GraphPool
 
 
 class TritonKernels(ReferenceKernels):
     """Activations have the dtype of the weights; sums and softmaxes are float32."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card | None = None) -> None:
         super().__init__(device, dtype)
-        on_gpu = device.type == "cuda"
-        self._graphs = GraphPool(device) if on_gpu else None
-        self._processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
+        self._graphs = GraphPool(device) if device.type == "cuda" else None
+        self._card = card or Card.of(device)
+        self._mixed: set[int] = set()  # the addresses of the experts that have run
 
     def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
         if keys.stride() != values.stride() or keys.stride(1) != 1:
@@ -33,19 +35,40 @@ class TritonKernels(ReferenceKernels):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         return rowwise.rms_norm(x, weight, eps, residual)
 
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        return elementwise.add(x, y, scale)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        elementwise.soft_cap(x, cap)
+
+    def rotation(self, positions: Tensor, rope: Rope) -> Tensor:
+        return rowwise.rotation(positions, rope)
+
+    def rotate(self, q: Tensor, cos_sin: Tensor) -> None:
+        rowwise.rotate(q, cos_sin)
+
     def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
         rowwise.rope_and_store(q, k, v, cos_sin, cache, batch)
 
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
         out = q.new_empty(q.shape)
         if batch.single_rows:
-            attention.attend_single_rows(out, q, cache, batch, attend, self._processors)
+            attention.attend_single_rows(out, q, cache, batch, attend, self._card)
         if batch.single_rows < len(q):
-            attention.attend_chunks(out, q, cache, batch, attend)
+            attention.attend_chunks(out, q, cache, batch, attend, self._card)
         return out.flatten(1)
 
-    def gated(self, x: Tensor, activation: Activation) -> Tensor:
-        return rowwise.gated(x, activation)
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return elementwise.gated(gate, up, activation)
+
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        return route(logits, router)
+
+    def experts(self, x: Tensor, experts: Experts[DenseWeight], chosen: Tensor, shares: Tensor) -> Tensor:
+        address = experts.down.matrix.data_ptr()
+        out = mix(x, experts, chosen, shares, self._card, first=address not in self._mixed)
+        self._mixed.add(address)
+        return out
 
     def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         return sampling.sample(logits, rows)

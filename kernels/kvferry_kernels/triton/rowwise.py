@@ -1,4 +1,4 @@
-"""The operations that treat each row alone: RMSNorm, RoPE with the KV write, and the gated activation.
+"""The operations that treat each row alone: RMSNorm, and RoPE with or without the KV write.
 
 Each reads and writes its data once. A program takes about `_TILE` elements, as part of a long vector or as several
 short ones, and row offsets are 64-bit because a step's activations can pass 2**31 elements.
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvferry_kernels.interface import Activation, Batch, PagedKV
+from kvferry_kernels.interface import Batch, PagedKV, Rope
 
 _TILE = 2048
 
@@ -54,17 +54,66 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> 
     return out
 
 
+@triton.jit(do_not_specialize=["rows", "period"], do_not_specialize_on_alignment=["positions"])
+def rotation_kernel(
+    out: tl.tensor, positions: tl.tensor, frequencies: tl.tensor, magnitude: tl.tensor, growth: tl.tensor,
+    period: tl.tensor, rows: tl.tensor, HALF: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row, _ = _rows_and_heads(tl.program_id(0), 1, VECTORS)
+    column = tl.arange(0, WIDTH)[None, :]
+    position = tl.load(positions + row, row < rows, 0)
+    angle = position.to(tl.float32) * tl.load(frequencies + column, column < HALF, 0.0)
+    scale = magnitude * (1 + growth * tl.log(((position + 1) // period + 1).to(tl.float32)))
+    to, mask = out + row * (2 * HALF) + column, (row < rows) & (column < HALF)
+    tl.store(to, tl.cos(angle) * scale, mask)
+    tl.store(to + HALF, tl.sin(angle) * scale, mask)
+
+
+def rotation(positions: Tensor, rope: Rope) -> Tensor:
+    rows, half = len(positions), len(rope.frequencies)
+    width = triton.next_power_of_2(half)
+    vectors = max(1, 128 // width)  # one angle for each thread, since an exact cosine is long
+    out = rope.frequencies.new_empty((rows, 2 * half))
+    rotation_kernel[(triton.cdiv(rows, vectors),)](
+        out, positions, rope.frequencies, float(rope.magnitude), float(rope.growth), rope.period, rows,
+        HALF=half, VECTORS=vectors, WIDTH=width,
+    )  # fmt: skip
+    return out
+
+
 @triton.jit
 def _rotate(
-    to: tl.tensor, source: tl.tensor, cos_sin: tl.tensor, position: tl.tensor, mask: tl.tensor,
+    to: tl.tensor, source: tl.tensor, cos_sin: tl.tensor, row: tl.tensor, mask: tl.tensor,
     HALF: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """`to` and `source` point at the first halves of the vectors."""
-    angle = cos_sin + position * (2 * HALF) + tl.arange(0, WIDTH)[None, :]
+    angle = cos_sin + row * (2 * HALF) + tl.arange(0, WIDTH)[None, :]
     cos, sin = tl.load(angle, mask), tl.load(angle + HALF, mask)
     first, second = tl.load(source, mask).to(tl.float32), tl.load(source + HALF, mask).to(tl.float32)
     tl.store(to, first * cos - second * sin, mask)
     tl.store(to + HALF, second * cos + first * sin, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rotate_kernel(
+    q: tl.tensor, cos_sin: tl.tensor, q_stride: tl.tensor, rows: tl.tensor,
+    HEADS: tl.constexpr, HALF: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row, head = _rows_and_heads(tl.program_id(0), HEADS, VECTORS)
+    column = tl.arange(0, WIDTH)[None, :]
+    query = q + row * q_stride + head * (2 * HALF) + column
+    _rotate(query, query, cos_sin, row, (row < rows) & (column < HALF), HALF, WIDTH)
+
+
+def _rotated_tile(q: Tensor) -> dict[str, int]:
+    _, heads, head_dim = q.shape
+    width = triton.next_power_of_2(head_dim // 2)
+    return {"HEADS": heads, "HALF": head_dim // 2, "VECTORS": max(1, _TILE // (2 * width)), "WIDTH": width}
+
+
+def rotate(q: Tensor, cos_sin: Tensor) -> None:
+    (rows, heads, _), tile = q.shape, _rotated_tile(q)
+    rotate_kernel[(triton.cdiv(rows * heads, tile["VECTORS"]),)](q, cos_sin, q.stride(0), rows, **tile)
 
 
 @triton.jit(do_not_specialize=["rows", "table_stride"], do_not_specialize_on_alignment=["positions", "seats", "table"])
@@ -76,14 +125,11 @@ def rope_and_store_kernel(
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs rotate the queries, and the rest store keys and values."""
-    column = tl.arange(0, WIDTH)[None, :]
     q_tiles = tl.cdiv(rows * HEADS, VECTORS)
     if tl.program_id(0) < q_tiles:
-        row, head = _rows_and_heads(tl.program_id(0), HEADS, VECTORS)
-        position = tl.load(positions + row, row < rows, 0)
-        query = q + row * q_stride + head * (2 * HALF) + column
-        _rotate(query, query, cos_sin, position, (row < rows) & (column < HALF), HALF, WIDTH)
+        rotate_kernel(q, cos_sin, q_stride, rows, HEADS, HALF, VECTORS, WIDTH)
     else:
+        column = tl.arange(0, WIDTH)[None, :]
         row, head = _rows_and_heads(tl.program_id(0) - q_tiles, KV_HEADS, VECTORS)
         seat, position = tl.load(seats + row, row < rows, -1), tl.load(positions + row, row < rows, 0)
         block = tl.load(table + seat * table_stride + position // PAGE, seat >= 0, 0).to(tl.int64)
@@ -91,47 +137,16 @@ def rope_and_store_kernel(
         mask, offset = (seat >= 0) & (column < HALF), head * (2 * HALF) + column
         value = v + row * v_stride + offset
         first, second = tl.load(value, mask), tl.load(value + HALF, mask)
-        _rotate(keys + slot, k + row * k_stride + offset, cos_sin, position, mask, HALF, WIDTH)
+        _rotate(keys + slot, k + row * k_stride + offset, cos_sin, row, mask, HALF, WIDTH)
         tl.store(values + slot, first, mask)
         tl.store(values + slot + HALF, second, mask)
 
 
 def rope_and_store(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
-    rows, heads, head_dim = q.shape
-    _, kv_heads, page_size, _ = cache.keys.shape
-    width = triton.next_power_of_2(head_dim // 2)
-    vectors = max(1, _TILE // (2 * width))
+    (rows, heads, _), (_, kv_heads, page_size, _), tile = q.shape, cache.keys.shape, _rotated_tile(q)
+    vectors = tile["VECTORS"]
     rope_and_store_kernel[(triton.cdiv(rows * heads, vectors) + triton.cdiv(rows * kv_heads, vectors),)](
         q, k, v, cache.keys, cache.values, cos_sin, batch.positions, batch.seats, cache.table,
         q.stride(0), k.stride(0), v.stride(0), cache.keys.stride(0), cache.table.stride(0), rows,
-        HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2, PAGE=page_size, VECTORS=vectors, WIDTH=width,
+        KV_HEADS=kv_heads, PAGE=page_size, **tile,
     )  # fmt: skip
-
-
-@triton.jit(do_not_specialize=["rows"])
-def gated_kernel(
-    out: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor,
-    ACTIVATION: tl.constexpr, SIZE: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    row, _ = _rows_and_heads(tl.program_id(0), 1, VECTORS)
-    column = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
-    mask = (row < rows) & (column < SIZE)
-    gate = tl.load(x + row * x_stride + column, mask, 0.0).to(tl.float32)
-    up = tl.load(x + row * x_stride + SIZE + column, mask, 0.0).to(tl.float32)
-    if ACTIVATION == "silu":
-        opening = gate
-    else:
-        tl.static_assert(ACTIVATION == "gelu_tanh")
-        opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)  # (1 + tanh(y)) / 2 is sigmoid(2y)
-    tl.store(out + row * SIZE + column, gate * tl.sigmoid(opening) * up, mask)
-
-
-def gated(x: Tensor, activation: Activation) -> Tensor:
-    rows, size = len(x), x.shape[1] // 2
-    width = min(triton.next_power_of_2(size), _TILE)
-    vectors = _TILE // width
-    out = x.new_empty((rows, size))
-    gated_kernel[(triton.cdiv(rows, vectors), triton.cdiv(size, width))](
-        out, x, x.stride(0), rows, ACTIVATION=activation, SIZE=size, VECTORS=vectors, WIDTH=width
-    )
-    return out

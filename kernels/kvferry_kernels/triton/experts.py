@@ -1,0 +1,208 @@
+"""A mixture of experts: routing, then grouping, two grouped products and a weighted sum.
+
+A pair is one choice of one row, numbered `row * top_k + rank`. Launch shapes depend on the number of pairs and never on
+what was chosen, so one graph suits every routing. Nothing is summed with atomics, so a step repeats bit for bit.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvferry_kernels.interface import Experts, Router
+from kvferry_kernels.reference import DenseWeight
+from kvferry_kernels.triton.card import Card
+from kvferry_kernels.triton.elementwise import apply_gate, gate_constants, launch_over, tile_of
+
+_ROUTED_LOGITS = 512  # by one program
+_SCANNED_PAIRS = 2048  # at a time
+
+
+class Tiles(NamedTuple):
+    pairs: int
+    outputs: int  # of the gate and of `up`, each
+    inputs: int
+    warps: int
+    stages: int
+
+
+# With few pairs for each expert the time goes in reading weights, and narrow tiles spread even one row over every
+# processor. With many it goes in arithmetic. Both were chosen to compile without spilling registers, not by timing.
+_FOR_FEW_PAIRS = {99: Tiles(16, 32, 128, 4, 4), 0: Tiles(16, 32, 128, 4, 2)}
+_FOR_MANY_PAIRS = {227: Tiles(128, 128, 64, 8, 4), 99: Tiles(128, 64, 64, 8, 3), 0: Tiles(128, 64, 64, 8, 2)}
+_FOR_FLOAT32 = Tiles(16, 32, 32, 4, 2)  # exact products do not run on tensor cores
+
+
+@triton.jit(do_not_specialize=["rows"])
+def route_kernel(
+    chosen: tl.tensor, shares: tl.tensor, logits: tl.tensor, scales: tl.tensor, logits_stride: tl.tensor,
+    rows: tl.tensor,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, expert, real = tile_of(rows, EXPERTS, ROWS, WIDTH)
+    logit = tl.load(logits + row * logits_stride + expert, real, 0.0).to(tl.float32)
+    logit = tl.where(logit == logit, logit, float("inf"))  # NaN equals no maximum, which would leave nothing to choose
+    free, ranks = tl.broadcast_to(expert < EXPERTS, ROWS, WIDTH), tl.arange(0, RANKS)[None, :]
+    winners, scores = tl.zeros([ROWS, RANKS], tl.int32), tl.full([ROWS, RANKS], float("-inf"), tl.float32)
+    for rank in range(TOP_K):
+        best = tl.max(tl.where(free, logit, float("-inf")), 1, keep_dims=True)
+        winner = tl.min(tl.where(free & (logit == best), expert, EXPERTS - 1), 1, keep_dims=True)
+        free &= expert != winner
+        winners, scores = tl.where(ranks == rank, winner, winners), tl.where(ranks == rank, best, scores)
+
+    if SOFTMAX:
+        share = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+        share /= tl.sum(share, 1, keep_dims=True)
+    else:
+        share = tl.sigmoid(scores)
+    if scales is not None:
+        share *= tl.load(scales + winners)
+    pair, mask = row * TOP_K + ranks, (row < rows) & (ranks < TOP_K)
+    tl.store(chosen + pair, winners, mask)
+    tl.store(shares + pair, share, mask)
+
+
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    rows, count = logits.shape
+    chosen, shares = (logits.new_empty((rows, router.top_k), dtype=dtype) for dtype in (torch.int32, torch.float32))
+    width = triton.next_power_of_2(count)
+    tile_rows = max(1, _ROUTED_LOGITS // width)
+    route_kernel[(triton.cdiv(rows, tile_rows),)](
+        chosen, shares, logits, router.scales, logits.stride(0), rows,
+        EXPERTS=count, TOP_K=router.top_k, SOFTMAX=router.shares == "softmax", ROWS=tile_rows, WIDTH=width,
+        RANKS=triton.next_power_of_2(router.top_k),
+    )  # fmt: skip
+    return chosen, shares
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def group_kernel(order: tl.tensor, counts: tl.tensor, chosen: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Sort the pairs by expert. Each program lists one expert's, after leaving room for those of lower experts."""
+    expert, lanes = tl.program_id(0), tl.arange(0, WIDTH)
+    lower = tl.zeros([WIDTH], tl.int32)
+    for start in range(0, pairs, WIDTH):
+        lower += (tl.load(chosen + start + lanes, start + lanes < pairs, expert) < expert).to(tl.int32)
+    order += tl.sum(lower, 0)
+    count = 0
+    for start in range(0, pairs, WIDTH):
+        mine = (tl.load(chosen + start + lanes, start + lanes < pairs, -1) == expert).to(tl.int32)
+        tl.store(order + count + tl.cumsum(mine, 0) - 1, start + lanes, mine != 0)
+        count += tl.sum(mine, 0)
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _find_work(
+    counts: tl.tensor, EXPERTS: tl.constexpr, LANES: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's expert, its places in the order as [start, end), and which of `COLUMNS` tiles of outputs it makes.
+
+    Programs that read the same weights are neighbours, so that all but one of them find those in the cache.
+    """
+    lane = tl.arange(0, LANES)
+    count = tl.load(counts + lane, lane < EXPERTS, 0)
+    programs = tl.cdiv(count, PAIRS) * COLUMNS
+    passed = tl.cumsum(programs, 0) <= tl.program_id(0)
+    expert, start = tl.sum(passed.to(tl.int32), 0), tl.sum(tl.where(passed, count, 0), 0)
+    program = tl.program_id(0) - tl.sum(tl.where(passed, programs, 0), 0)
+    size = tl.load(counts + expert, expert < EXPERTS, 0)
+    tiles = tl.maximum(tl.cdiv(size, PAIRS), 1)
+    return expert.to(tl.int64), start + program % tiles * PAIRS, start + size, program // tiles
+
+
+@triton.jit
+def _affine(total: tl.tensor, share: tl.tensor, bias: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if share is not None:
+        total *= share
+    if bias is not None:
+        total += tl.load(bias + offset, mask, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def product_kernel(
+    out: tl.tensor, x: tl.tensor, matrices: tl.tensor, bias: tl.tensor, input_shares: tl.tensor, order: tl.tensor,
+    counts: tl.tensor, x_stride: tl.tensor,
+    EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
+    PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATE: tl.constexpr, ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Multiply by each pair's `[HEIGHT, DEPTH]` matrix.
+
+    With a GATE there are two such matrices, and rows go in and come out grouped. Without, grouped rows become pairs.
+    """
+    expert, start, end, tile = _find_work(counts, EXPERTS, LANES, PAIRS, (HEIGHT + OUTPUTS - 1) // OUTPUTS)
+    if start >= end:
+        return
+    place = (start + tl.arange(0, PAIRS))[:, None].to(tl.int64)
+    output, depth = (tile * OUTPUTS + tl.arange(0, OUTPUTS))[None, :], tl.arange(0, INPUTS)
+    real, inside = place < end, output < HEIGHT
+    pair = tl.load(order + place, real, 0).to(tl.int64)
+    origin = expert * (HEIGHT if GATE is None else 2 * HEIGHT)
+    x += (place if GATE is None else pair // TOP_K) * x_stride + depth[None, :]
+    matrices += origin * DEPTH + (output * DEPTH + depth[:, None])
+
+    total, up = tl.zeros([PAIRS, OUTPUTS], tl.float32), tl.zeros([PAIRS, OUTPUTS], tl.float32)
+    for done in range(0, DEPTH, INPUTS):
+        left = tl.full([INPUTS], True, tl.int1) if DEPTH % INPUTS == 0 else depth < DEPTH - done
+        given, mask = tl.load(x + done, real & left[None, :], 0.0), inside & left[:, None]
+        total = tl.dot(given, tl.load(matrices + done, mask, 0.0), total, input_precision="ieee")
+        if GATE is not None:
+            up = tl.dot(given, tl.load(matrices + (HEIGHT * DEPTH + done), mask, 0.0), up, input_precision="ieee")
+
+    share = None if input_shares is None else tl.load(input_shares + pair)
+    total = _affine(total, share, bias, origin + output, inside)
+    if GATE is not None:
+        total = apply_gate(total, _affine(up, share, bias, origin + HEIGHT + output, inside), GATE, ALPHA, LIMIT)
+    tl.store(out + (pair if GATE is None else place) * HEIGHT + output, total, real & inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_pairs_kernel(
+    out: tl.tensor, results: tl.tensor, shares: tl.tensor, rows: tl.tensor,
+    SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column, mask = tile_of(rows, SIZE, ROWS, WIDTH)
+    total = tl.zeros([ROWS, WIDTH], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        result = tl.load(results + (row * TOP_K + rank) * SIZE + column, mask, 0.0).to(tl.float32)
+        if shares is not None:
+            result *= tl.load(shares + row * TOP_K + rank, row < rows, 0.0)
+        total += result
+    tl.store(out + row * SIZE + column, total, mask)
+
+
+def mix(x: Tensor, experts: Experts[DenseWeight], chosen: Tensor, shares: Tensor, card: Card, *, first: bool) -> Tensor:
+    """The `first` call for some experts also compiles the tiles that it does not need, so that no later step waits."""
+    (rows, top_k), (count, hidden, inner) = chosen.shape, experts.down.matrix.shape
+    pairs, shares = rows * top_k, shares.contiguous()
+    order, counts = chosen.new_empty(pairs), chosen.new_empty(count)
+    group_kernel[(count,)](order, counts, chosen.contiguous(), pairs, WIDTH=_SCANNED_PAIRS, num_warps=8)
+
+    input_shares, output_shares = (shares, None) if experts.shares_scale_input else (None, shares)
+    gated, results = x.new_empty((pairs, inner)), x.new_empty((pairs, hidden))
+
+    def multiply(tiles: Tiles, most_tiles: int) -> None:
+        for out, given, weight, scales, activation in (
+            (gated, x, experts.gate_up, input_shares, experts.activation),
+            (results, gated, experts.down, None, None),
+        ):
+            product_kernel[(most_tiles * triton.cdiv(out.shape[1], tiles.outputs),)](
+                out, given, weight.matrix, weight.bias, scales, order, counts, given.stride(0),
+                EXPERTS=count, LANES=triton.next_power_of_2(count), TOP_K=top_k, HEIGHT=out.shape[1],
+                DEPTH=given.shape[1], PAIRS=tiles.pairs, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs,
+                num_warps=tiles.warps, num_stages=tiles.stages, **gate_constants(activation),
+            )  # fmt: skip
+
+    few, many = (_FOR_FLOAT32 if x.dtype == torch.float32 else card.best(t) for t in (_FOR_FEW_PAIRS, _FOR_MANY_PAIRS))
+    tiles, unused = (few, many) if pairs <= count * few.pairs else (many, few)
+    if first:
+        multiply(unused, 0)
+    busy = min(count, pairs)  # there are most tiles if so many experts each leave one pair over for a tile of its own
+    multiply(tiles, busy + (pairs - busy) // tiles.pairs)
+    return launch_over(sum_pairs_kernel, x.new_empty(x.shape), results, output_shares, TOP_K=top_k)
