@@ -95,7 +95,7 @@ class Network:
         stream, x = backend.embed(tokens, self.table), backend.embed(tokens, self.table)
         for up, down in self.blocks:
             x = backend.linear(backend.rms_norm(x, self.scale, 1e-5, stream), up)[:]  # only a view keeps it alive
-            x = backend.linear(backend.gated(x, "silu"), down)
+            x = backend.linear(backend.gated(*x.chunk(2, 1), "silu"), down)
             self.addresses.add(x.data_ptr())
         return x
 

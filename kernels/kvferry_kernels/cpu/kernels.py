@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvferry_kernels.cpu import attention, linear, pages, rowwise, sampling
+from kvferry_kernels.cpu import attention, linear, mixture, pages, rowwise, sampling
 from kvferry_kernels.cpu.compiler import STORED_TYPES
 from kvferry_kernels.cpu.cores import CoreTable, usable_cores
 from kvferry_kernels.cpu.linear import PackedWeight
 from kvferry_kernels.cpu.memory import Arena, Scratch
 from kvferry_kernels.cpu.tape import Tape
 from kvferry_kernels.cpu.team import Team
-from kvferry_kernels.interface import Activation, Attend, Batch, Kernels, PagedKV, SamplingRows
+from kvferry_kernels.interface import Activation, Attend, Batch, Experts, Kernels, PagedKV, Rope, Router, SamplingRows
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ class CpuKernels(Kernels[PackedWeight]):
         self._weights = Arena()
         self._scratch = Scratch()
         self._recording: Tape | None = None
-        for module in (attention, linear, pages, rowwise, sampling):
+        for module in (attention, linear, mixture, pages, rowwise, sampling):
             for routine in module.ROUTINES:
                 routine.address(dtype)  # Now, so that no request waits for the compiler.
 
@@ -58,14 +58,32 @@ class CpuKernels(Kernels[PackedWeight]):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         return self._do(rowwise.rms_norm, x, weight, eps, residual)
 
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        return self._do(rowwise.add, x, y, scale)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._do(rowwise.soft_cap, x, cap)
+
+    def rotation(self, positions: Tensor, rope: Rope) -> Tensor:
+        return self._do(pages.rotation, positions, rope)
+
+    def rotate(self, q: Tensor, cos_sin: Tensor) -> None:
+        self._do(pages.rotate, q, cos_sin)
+
     def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
         self._do(pages.rope_and_store, q, k, v, cos_sin, cache, batch)
 
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
         return self._do(attention.attention, q, cache, batch, attend)
 
-    def gated(self, x: Tensor, activation: Activation) -> Tensor:
-        return self._do(rowwise.gated, x, activation)
+    def gated(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return self._do(rowwise.gated, gate, up, activation)
+
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        return self._do(mixture.route, logits, router)
+
+    def experts(self, x: Tensor, experts: Experts[PackedWeight], chosen: Tensor, shares: Tensor) -> Tensor:
+        return self._do(mixture.experts, x, experts, chosen, shares)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._do(rowwise.take_rows, x, rows)

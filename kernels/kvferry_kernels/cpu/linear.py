@@ -21,30 +21,62 @@ _STREAM_AHEAD = 1024  # elements
 
 
 class PackedWeight(NamedTuple):
+    """A matrix, or a stack of them with one more dimension in front of both tensors."""
+
     panels: Stored  # [panels, inputs, LANES], the last padded with zeros
     bias: Floats  # [panels * LANES]
     inputs: int
     outputs: int
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.panels.shape[:-3], self.outputs, self.inputs)
+
 
 def pack(arena: Arena, dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> PackedWeight:
-    outputs, inputs = weight.shape
+    *stack, outputs, inputs = weight.shape
     whole, rest = divmod(outputs, LANES)
-    panels = arena.zeros((whole + bool(rest), inputs, LANES), dtype)
+    panels = arena.zeros((*stack, whole + bool(rest), inputs, LANES), dtype)
     weight = weight.detach()
-    panels[:whole] = weight[: whole * LANES].unflatten(0, (whole, LANES)).transpose(1, 2)
-    panels[whole:, :, :rest] = weight[whole * LANES :].T
-    padded_bias = arena.zeros((len(panels) * LANES,), torch.float32)
+    panels[..., :whole, :, :] = weight[..., : whole * LANES, :].unflatten(-2, (whole, LANES)).mT
+    if rest:
+        panels[..., whole, :, :rest] = weight[..., whole * LANES :, :].mT
+    padded_bias = arena.zeros((*stack, outputs + -outputs % LANES), torch.float32)
     if bias is not None:
-        padded_bias[:outputs] = bias.detach().to(dtype)
+        padded_bias[..., :outputs] = bias.detach().to(dtype)
     return PackedWeight(panels, padded_bias, inputs, outputs)
+
+
+def most_block_rows(inputs: int) -> int:
+    return max(_FEWEST_BLOCK_ROWS, _BLOCK_BYTES // (4 * inputs))
+
+
+def count_parts(cores: int, rows: int, inputs: int, outputs: int) -> int:
+    """Into how many tasks to cut the outputs of a block of rows."""
+    parts = -(-max(rows, _MEMORY_BOUND_ROWS) * inputs * outputs // _TASK_PRODUCTS)
+    return min(parts + -parts % cores, -(-outputs // (LANES * TILE_VECTORS)))
+
+
+@native
+def even_rows(rows: int, most: int) -> int:
+    """The height, in whole tiles, that cuts `rows` into the fewest blocks of about `most`."""
+    blocks = (rows + most - 1) // most
+    return (rows + blocks * TILE_ROWS - 1) // (blocks * TILE_ROWS) * TILE_ROWS
+
+
+@native
+def part_of(outputs: int, part: int, parts: int) -> tuple[int, int]:
+    """The first panel of a part, and the one after its last."""
+    panels = (outputs + LANES - 1) // LANES
+    tiles = (panels + TILE_VECTORS - 1) // TILE_VECTORS
+    return tiles * part // parts * TILE_VECTORS, min(panels, tiles * (part + 1) // parts * TILE_VECTORS)
 
 
 @native
 def multiply_panels(
     workspace: Floats, out: Rows, x: Rows, rows: int, weight: PackedWeight, first: int, end: int
 ) -> None:
-    """Compute the outputs of panels `first` to `end` for all of `rows`."""
+    """Fill `out`, from its first column, with the outputs of panels `first` to `end`."""
     runs = longs_at(address(workspace, 0))
     panel_size = weight.inputs * LANES
     right = Runs(weight.panels, runs, 1, LANES, panel_size)
@@ -55,8 +87,8 @@ def multiply_panels(
         count = 1 if streaming else min(TILE_VECTORS, end - panel)
         ahead = panel * panel_size + (_STREAM_AHEAD if streaming else count * panel_size)
         set_run(runs, 0, panel * panel_size, weight.inputs, address(weight.panels, ahead))
-        column = panel * LANES
-        multiply(Rows(at(out.data, column), out.stride), x, right, Rows(at(weight.bias, column), 0), rows, count)
+        target, bias = Rows(at(out.data, (panel - first) * LANES), out.stride), Rows(at(weight.bias, panel * LANES), 0)
+        multiply(target, x, right, bias, rows, count)
         panel += count
 
 
@@ -66,17 +98,10 @@ def _linear(
 ) -> None:
     block, part = divmod(task, parts)
     row = block * block_rows
-    panels = (weight.outputs + LANES - 1) // LANES
-    groups = (panels + TILE_VECTORS - 1) // TILE_VECTORS
-    multiply_panels(
-        workspace,
-        Rows(at(out.data, row * out.stride), out.stride),
-        Rows(at(x.data, row * x.stride), x.stride),
-        min(block_rows, rows - row),
-        weight,
-        groups * part // parts * TILE_VECTORS,
-        min(panels, groups * (part + 1) // parts * TILE_VECTORS),
-    )
+    first, end = part_of(weight.outputs, part, parts)
+    target = Rows(at(out.data, row * out.stride + first * LANES), out.stride)
+    source = Rows(at(x.data, row * x.stride), x.stride)
+    multiply_panels(workspace, target, source, min(block_rows, rows - row), weight, first, end)
 
 
 def linear(tape: Tape, x: Tensor, weight: PackedWeight) -> Tensor:
@@ -86,10 +111,8 @@ def linear(tape: Tape, x: Tensor, weight: PackedWeight) -> Tensor:
     padded = weight.outputs + -weight.outputs % LANES
     out = tape.empty(rows, padded)
     if rows:
-        blocks = -(-rows // max(_FEWEST_BLOCK_ROWS, _BLOCK_BYTES // (4 * inputs)))
-        block_rows = -(-rows // (blocks * TILE_ROWS)) * TILE_ROWS
-        parts = -(-max(min(rows, block_rows), _MEMORY_BOUND_ROWS) * inputs * padded // _TASK_PRODUCTS)
-        parts = min(parts + -parts % tape.cores, -(-padded // (LANES * TILE_VECTORS)))
+        block_rows = even_rows.py_func(rows, most_block_rows(inputs))
+        parts = count_parts(tape.cores, min(rows, block_rows), inputs, padded)
         tape.add(_linear, -(-rows // block_rows) * parts, rows_of(out), rows_of(x), weight, rows, block_rows, parts)
     return out if padded == weight.outputs else out[:, : weight.outputs]
 

@@ -1,4 +1,4 @@
-"""The layout of a page, and writing to it.
+"""The layout of a page, and rotating queries and keys on their way to it.
 
 A head's keys are `[head_dim, page_size]` and its values `[page_size, head_dim]`, so that each is the right-hand side of
 a matrix product as it lies.
@@ -6,18 +6,21 @@ a matrix product as it lies.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from numpy import float32
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, Stored, native
 from kvferry_kernels.cpu.intrinsics import at, narrow
 from kvferry_kernels.cpu.product import LANES, Rows
 from kvferry_kernels.cpu.tape import Tape, rows_of, split_work
-from kvferry_kernels.interface import Batch, PagedKV
+from kvferry_kernels.interface import Batch, PagedKV, Rope
 
 LAYOUT = "keys-transposed"
 _TASK_ELEMENTS = 8192
+_TASK_ANGLES = 512
 
 
 class Pages(NamedTuple):
@@ -50,12 +53,67 @@ def pages_of(cache: PagedKV) -> Pages:
     return Pages(keys, key_strides[0], values, value_strides[0], table, table.stride(0), kv_heads, page_size, head_dim)
 
 
+@Routine
+def _rotation(
+    task: int,
+    workspace: Floats,
+    out: Floats,
+    positions: Ints,
+    frequencies: Floats,
+    magnitude: float,
+    growth: float,
+    period: int,
+    half: int,
+    rows: int,
+    each: int,
+) -> None:
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        scale = magnitude * (1 + growth * math.log(1 + (positions[row] + 1) // period))
+        for index in range(half):
+            angle = float32(positions[row]) * frequencies[index]  # The C library reduces even a huge one exactly.
+            out[2 * row * half + index] = math.cos(angle) * scale
+            out[(2 * row + 1) * half + index] = math.sin(angle) * scale
+
+
+def rotation(tape: Tape, positions: Tensor, rope: Rope) -> Tensor:
+    rows, half = positions.shape[0], rope.frequencies.shape[0]
+    out = tape.empty(rows, 2 * half)
+    tasks, each = split_work(rows, half, _TASK_ANGLES)
+    scaling = rope.magnitude, rope.growth, rope.period
+    tape.add(_rotation, tasks, out, positions, rope.frequencies, *scaling, half, rows, each)
+    return out
+
+
 @native
 def _rotate(out: Floats, x: Floats, cos_sin: Floats, half: int) -> None:
     for index in range(half):
         out[index] = x[index] * cos_sin[index] - x[half + index] * cos_sin[half + index]
     for index in range(half):
         out[half + index] = x[half + index] * cos_sin[index] + x[index] * cos_sin[half + index]
+
+
+@native
+def _rotate_heads(rotated: Floats, x: Floats, cos_sin: Floats, heads: int, head_dim: int) -> None:
+    for head in range(heads):
+        _rotate(rotated, at(x, head * head_dim), cos_sin, head_dim // 2)
+        for index in range(head_dim):
+            x[head * head_dim + index] = rotated[index]
+
+
+@Routine
+def _rotate_rows(
+    task: int, workspace: Floats, q: Rows, cos_sin: Rows, heads: int, head_dim: int, rows: int, each: int
+) -> None:
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        _rotate_heads(workspace, at(q.data, row * q.stride), at(cos_sin.data, row * cos_sin.stride), heads, head_dim)
+
+
+def rotate(tape: Tape, q: Tensor, cos_sin: Tensor) -> None:
+    rows, heads, head_dim = q.shape
+    if cos_sin.shape != (rows, head_dim):
+        raise ValueError(f"a rotation of shape {tuple(cos_sin.shape)} does not fit {rows} rows of heads of {head_dim}")
+    tasks, each = split_work(rows, heads * head_dim, _TASK_ELEMENTS)
+    tape.add(_rotate_rows, tasks, rows_of(q), rows_of(cos_sin), heads, head_dim, rows, each)
 
 
 @Routine
@@ -75,12 +133,8 @@ def _rope_and_store(
 ) -> None:
     head_dim, page_size = pages.head_dim, pages.page_size
     for row in range(task * each, min(rows, (task + 1) * each)):
-        angles = at(cos_sin.data, positions[row] * cos_sin.stride)
-        for head in range(heads):
-            query = at(q.data, row * q.stride + head * head_dim)
-            _rotate(rotated, query, angles, head_dim // 2)
-            for index in range(head_dim):
-                query[index] = rotated[index]
+        angles = at(cos_sin.data, row * cos_sin.stride)
+        _rotate_heads(rotated, at(q.data, row * q.stride), angles, heads, head_dim)
         if seats[row] < 0:
             continue
         page, token = divmod(positions[row], page_size)
@@ -98,11 +152,12 @@ def _rope_and_store(
 def rope_and_store(tape: Tape, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
     rows, heads, head_dim = q.shape
     pages = pages_of(cache)
-    if not k.shape == v.shape == (rows, pages.kv_heads, head_dim) or not cos_sin.shape[1] == pages.head_dim == head_dim:
+    stored = (rows, pages.kv_heads, head_dim)
+    if not k.shape == v.shape == stored or cos_sin.shape != (rows, head_dim) or head_dim != pages.head_dim:
         raise ValueError(f"q, k, v and cos_sin must fit a cache of {pages.kv_heads} heads of size {pages.head_dim}")
     tasks, each = split_work(rows, heads * head_dim, _TASK_ELEMENTS)
     inputs = rows_of(q), rows_of(k), rows_of(v), rows_of(cos_sin)
     tape.add(_rope_and_store, tasks, *inputs, pages, batch.positions, batch.seats, heads, rows, each)
 
 
-ROUTINES = (_rope_and_store,)
+ROUTINES = (_rotation, _rotate_rows, _rope_and_store)

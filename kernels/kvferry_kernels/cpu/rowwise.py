@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from numpy import float32
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, native
-from kvferry_kernels.cpu.intrinsics import address, at, exp
+from kvferry_kernels.cpu.intrinsics import address, at, exp, larger
 from kvferry_kernels.cpu.product import Rows
 from kvferry_kernels.cpu.tape import Tape, rows_of, split_work
-from kvferry_kernels.interface import Activation
+from kvferry_kernels.interface import Activation, ClampedSwiglu
 
-_TASK_ELEMENTS = 8192
+TASK_ELEMENTS = 8192
 
-# Either activation is x * sigmoid(x * (a + b * x * x)), with these a and b.
-GATE_TERMS: dict[Activation, tuple[float, float]] = {
-    "silu": (1.0, 0.0),
-    "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
-}
+
+class Gate(NamedTuple):
+    """Every activation is `g * sigmoid(g * (linear + cubic * g * g)) * (u + shift)`, with g and u clamped."""
+
+    linear: float
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+_GATES = {"silu": Gate(1.0), "gelu_tanh": Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+
+
+def gate_of(activation: Activation) -> Gate:
+    if isinstance(activation, ClampedSwiglu):
+        return Gate(activation.alpha, limit=activation.limit, shift=1.0)
+    return _GATES[activation]
 
 
 @Routine
@@ -60,34 +73,77 @@ def rms_norm(tape: Tape, x: Tensor, weight: Tensor, eps: float, residual: Tensor
     rows, heads, size = shape[0], math.prod(shape[1:-1]), shape[-1]
     out = tape.empty(*shape)
     added = (None, 0) if residual is None else rows_of(residual)
-    tasks, each = split_work(rows, heads * size, _TASK_ELEMENTS)
+    tasks, each = split_work(rows, heads * size, TASK_ELEMENTS)
     tape.add(_rms_norm, tasks, rows_of(out), rows_of(x), added, weight, eps, heads, size, rows, each)
     return out
 
 
+@Routine
+def _add(
+    task: int, workspace: Floats, out: Rows, x: Rows, y: Rows, scale: float, size: int, rows: int, each: int
+) -> None:
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        for index in range(size):
+            added = y.data[row * y.stride + index] if address(y.data, 0) else float32(0)
+            out.data[row * out.stride + index] = (x.data[row * x.stride + index] + added) * scale
+
+
+def add(tape: Tape, x: Tensor, y: Tensor | None, scale: float) -> Tensor:
+    rows, size = x.shape
+    if y is not None and y.shape != x.shape:
+        raise ValueError(f"cannot add activations of shapes {tuple(x.shape)} and {tuple(y.shape)}")
+    out = tape.empty(rows, size)
+    tasks, each = split_work(rows, size, TASK_ELEMENTS)
+    tape.add(_add, tasks, rows_of(out), rows_of(x), (None, 0) if y is None else rows_of(y), scale, size, rows, each)
+    return out
+
+
+@Routine
+def _soft_cap(task: int, workspace: Floats, x: Rows, cap: float, size: int, rows: int, each: int) -> None:
+    slope = float32(-2) / cap
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        values = at(x.data, row * x.stride)
+        for index in range(size):
+            small = exp(abs(values[index]) * slope)
+            values[index] = (-cap if values[index] < 0 else cap) * (float32(1) - small) / (float32(1) + small)
+
+
+def soft_cap(tape: Tape, x: Tensor, cap: float) -> None:
+    rows, size = x.shape
+    tasks, each = split_work(rows, size, TASK_ELEMENTS)
+    tape.add(_soft_cap, tasks, rows_of(x), cap, size, rows, each)
+
+
 @native
-def gate_row(out: Floats, gate: Floats, up: Floats, size: int, linear_term: float, cubic_term: float) -> None:
+def sigmoid(value: float32) -> float32:
+    small = exp(-abs(value))
+    return (small if value < 0 else float32(1)) / (float32(1) + small)
+
+
+@native
+def gate_row(out: Floats, gates: Floats, ups: Floats, size: int, gate: Gate) -> None:
     for index in range(size):
-        value = gate[index]
-        argument = value * (linear_term + cubic_term * value * value)
-        small = exp(-abs(argument))
-        out[index] = value * up[index] * (small if argument < 0 else float32(1)) / (float32(1) + small)
+        value = gate.limit if gates[index] > gate.limit else gates[index]
+        up = gate.limit if ups[index] > gate.limit else larger(-gate.limit, ups[index])
+        out[index] = value * (up + gate.shift) * sigmoid(value * (gate.linear + gate.cubic * value * value))
 
 
 @Routine
 def _gated(
-    task: int, workspace: Floats, out: Rows, x: Rows, size: int, linear: float, cubic: float, rows: int, each: int
+    task: int, workspace: Floats, out: Rows, gates: Rows, ups: Rows, gate: Gate, size: int, rows: int, each: int
 ) -> None:
     for row in range(task * each, min(rows, (task + 1) * each)):
-        gate = at(x.data, row * x.stride)
-        gate_row(at(out.data, row * out.stride), gate, at(gate, size), size, linear, cubic)
+        target = at(out.data, row * out.stride)
+        gate_row(target, at(gates.data, row * gates.stride), at(ups.data, row * ups.stride), size, gate)
 
 
-def gated(tape: Tape, x: Tensor, activation: Activation) -> Tensor:
-    rows, size = x.shape[0], x.shape[1] // 2
+def gated(tape: Tape, gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
+    rows, size = gates.shape
+    if ups.shape != gates.shape:
+        raise ValueError(f"a gate of shape {tuple(gates.shape)} cannot multiply one of {tuple(ups.shape)}")
     out = tape.empty(rows, size)
-    tasks, each = split_work(rows, size, _TASK_ELEMENTS)
-    tape.add(_gated, tasks, rows_of(out), rows_of(x), size, *GATE_TERMS[activation], rows, each)
+    tasks, each = split_work(rows, size, TASK_ELEMENTS)
+    tape.add(_gated, tasks, rows_of(out), rows_of(gates), rows_of(ups), gate_of(activation), size, rows, each)
     return out
 
 
@@ -104,9 +160,9 @@ def _take_rows(
 def take_rows(tape: Tape, x: Tensor, chosen: Tensor) -> Tensor:
     rows, (available, size) = chosen.shape[0], x.shape
     out = tape.empty(rows, size)
-    tasks, each = split_work(rows, size, _TASK_ELEMENTS)
+    tasks, each = split_work(rows, size, TASK_ELEMENTS)
     tape.add(_take_rows, tasks, rows_of(out), rows_of(x), available - 1, size, chosen, rows, each)
     return out
 
 
-ROUTINES = (_rms_norm, _gated, _take_rows)
+ROUTINES = (_rms_norm, _add, _soft_cap, _gated, _take_rows)
