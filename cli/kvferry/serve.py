@@ -23,10 +23,11 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from kvferry import machine
 from kvferry.children import Child, Children
 from kvferry.plan import LOOPBACK, Member, ServeSettings, plan_gateway, plan_workers
-from kvferry_gateway.listening import api_keys, bind
+from kvferry_gateway.listening import api_keys
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.model_files import model_folder
 from kvferry_protocol.settings import WorkerSettings, env_name
+from kvferry_protocol.sockets import bind
 
 POLL_SECONDS = 0.1
 
@@ -35,7 +36,7 @@ def main(settings: ServeSettings) -> None:
     began = time.monotonic()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for the threads of a download
     settings = _fit_to_install(settings)
-    with bind(settings.host, settings.port) as listener:  # first, so that a taken port is found before a download
+    with bind(settings.host, settings.port, listen=True) as listener:
         address, port, *_ = listener.getsockname()
         changes = {
             # Children get the folder, so they all load one revision and none of them asks the hub again.

@@ -37,6 +37,7 @@ from kvferry_protocol.messages import (
     ToWorker,
 )
 from kvferry_protocol.settings import Role, WorkerSettings
+from kvferry_protocol.sockets import bind
 from kvferry_protocol.wire import Connection, accept
 
 
@@ -143,22 +144,9 @@ def run_worker(settings: WorkerSettings, policy: Policy, listener: socket.socket
     for number in (signal.SIGTERM, signal.SIGINT):
         # Nothing needs saving, and an orderly exit would wait for threads that a frozen peer can block.
         signal.signal(number, lambda *_: os._exit(0))
-    listener = listener or _bind(settings.host, settings.port)
+    listener = listener or bind(settings.host, settings.port, listen=False)
     worker = Worker(settings, policy.role, load(settings, policy))
     torch.set_num_threads(1)  # torch's own threads would spin against those of the kernels
     sys.setswitchinterval(0.0005)  # so that the event loop cannot keep the device's thread from launching a step
     gc.freeze()
     uvloop.run(worker.serve(listener))
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise SetupError(
-            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
-        ) from error
-    return listener

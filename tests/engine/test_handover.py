@@ -8,7 +8,10 @@ from kvferry_engine.transfer import holder, peer
 from kvferry_engine.transfer.agent import merge_runs
 from kvferry_protocol.messages import Cancel, Generate, Sampling, Source
 from tests.engine.harness import worker
+from tests.marks import needs_nixl
 from tests.tiny_models import greedy, prompt_of, save_tiny_model
+
+pytestmark = needs_nixl
 
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4
 

@@ -15,6 +15,7 @@ from kvferry_protocol.reach import Full
 from kvferry_protocol.settings import EngineSettings, WorkerSettings
 from tests.engine.harness import worker
 from tests.engine.simulation import layout_of
+from tests.marks import needs_nixl
 from tests.tiny_models import greedy, prompt_of, save_tiny_model
 
 MIB = 2**20
@@ -48,6 +49,7 @@ async def test_a_sharded_checkpoint_with_overrides_matches_transformers(llama, t
         assert (await decode.generate(prompt_of(20), 8)).tokens == greedy(model, prompt_of(20), 8)
 
 
+@needs_nixl
 async def test_dummy_weights_need_only_a_config_and_are_the_same_in_every_worker(llama, tmp_path):
     shutil.copy(llama[0] / "config.json", tmp_path)
     options = {"load_format": "dummy"}

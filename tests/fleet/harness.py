@@ -13,7 +13,6 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 
 import openai
 import pytest
@@ -32,7 +31,6 @@ COUNTERS = (
     "fetch_failures",
 )
 
-needs_nixl = pytest.mark.skipif(find_spec("nixl") is None, reason="NIXL has no wheel for this platform")
 needs_redis = pytest.mark.skipif(
     not (shutil.which("redis-server") or shutil.which("valkey-server")), reason="Redis is not installed"
 )

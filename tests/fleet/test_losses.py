@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.fleet.harness import PAGE, Fleet, Replacement, assert_greedy, eventually, needs_nixl, prompt_of
+from tests.fleet.harness import PAGE, Fleet, Replacement, assert_greedy, eventually, prompt_of
+from tests.marks import needs_nixl
 from tests.tiny_models import save_tiny_model
 
 pytestmark = needs_nixl

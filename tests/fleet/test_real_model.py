@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.fleet.harness import PAGE, Fleet, assert_greedy, needs_nixl, prompt_of
+from tests.fleet.harness import PAGE, Fleet, assert_greedy, prompt_of
+from tests.marks import needs_nixl
 from tests.tiny_models import SMOL
 
 TOKEN_BYTES = 30 * 2 * 3 * 64 * 4  # layers, K and V, KV heads, head size, float32

@@ -11,7 +11,8 @@ import time
 import openai
 import pytest
 
-from tests.fleet.harness import PAGE, Fleet, assert_greedy, eventually, needs_nixl, prompt_of
+from tests.fleet.harness import PAGE, Fleet, assert_greedy, eventually, prompt_of
+from tests.marks import needs_nixl
 
 pytestmark = needs_nixl
 

@@ -18,12 +18,13 @@ from kvferry_gateway.access import Tenants
 from kvferry_gateway.app import create_app
 from kvferry_gateway.completions import Service
 from kvferry_gateway.fleet import Fleet
-from kvferry_gateway.listening import api_keys, bind
+from kvferry_gateway.listening import api_keys
 from kvferry_gateway.metrics import Metrics
 from kvferry_gateway.model_text import ModelText
 from kvferry_protocol.logs import configure_logging, log
 from kvferry_protocol.model_files import model_folder, text_digest
 from kvferry_protocol.settings import GatewaySettings
+from kvferry_protocol.sockets import bind
 
 KEEP_ALIVE_SECONDS = 120  # longer than proxies keep an idle connection, so that they close it and not we
 
@@ -31,7 +32,7 @@ KEEP_ALIVE_SECONDS = 120  # longer than proxies keep an idle connection, so that
 def main(settings: GatewaySettings, listener: socket.socket | None = None) -> None:
     configure_logging("gateway", settings.log_level)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool spins, and we encode one text at a time
-    with listener or bind(settings.host, settings.port) as listener:
+    with listener or bind(settings.host, settings.port, listen=True) as listener:
         host, port, *_ = listener.getsockname()
         service, server = build(settings, api_keys(settings, host))
         # Uvicorn raises the signal again once it has stopped, and this keeps that from killing the process.
