@@ -62,7 +62,6 @@ def plan_workers(settings: ServeSettings, ports: Sequence[int], gpus: Sequence[s
             device_workers=places.count(place),
             core_table=str(core_table),
         )
-        env["UCX_NET_DEVICES"] = "lo"  # NIXL has no authentication, so it must not listen on the network
         if place is not None:
             env["CUDA_VISIBLE_DEVICES"] = place
         members.append(Member(role, env))

@@ -15,6 +15,7 @@ import sys
 import time
 from collections import Counter
 from importlib.util import find_spec
+from pathlib import Path
 
 from pydantic import SecretStr
 from rich.console import Console
@@ -25,7 +26,7 @@ from kvferry.children import Child, Children
 from kvferry.plan import LOOPBACK, Member, ServeSettings, plan_gateway, plan_workers
 from kvferry_gateway.listening import api_keys
 from kvferry_protocol.errors import SetupError
-from kvferry_protocol.model_files import model_folder
+from kvferry_protocol.model_files import has_chat_template, model_folder
 from kvferry_protocol.settings import WorkerSettings, env_name
 from kvferry_protocol.sockets import bind
 
@@ -143,8 +144,11 @@ async def _watch(children: Children) -> None:
 
 def _greeting(settings: ServeSettings, host: str, seconds: float) -> str:
     url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
-    body = {"model": settings.served_model_name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
-    lines = [f"curl {shlex.quote(url + '/v1/chat/completions')}", "-H 'Content-Type: application/json'"]
+    chats = settings.chat_template or has_chat_template(Path(settings.model))
+    prompt = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Once upon a time"}
+    body = {"model": settings.served_model_name, **prompt, "max_tokens": 64}
+    path = "/v1/chat/completions" if chats else "/v1/completions"
+    lines = [f"curl {shlex.quote(url + path)}", "-H 'Content-Type: application/json'"]
     if settings.api_key:
         lines.append("-H 'Authorization: Bearer YOUR_KEY'")
     lines.append(f"-d {shlex.quote(json.dumps(body))}")

@@ -1,7 +1,7 @@
 """Decides which tokens each step computes. Plain Python over integers; it knows no model and no device.
 
 A request waits, is admitted with room reserved for its whole prompt, may fetch, has its prompt computed in chunks, and
-then decodes. Only the growth of an answer can run out of room, and then the youngest answer is preempted. Steps are
+then decodes. Only the growth of an answer can run out of room, and then the youngest request is preempted. Steps are
 scheduled before the one before them is committed, so a request keeps its seat and pages while any of them is in flight.
 """
 
@@ -83,7 +83,8 @@ class Scheduler:
 
     def fetched(self, request: Request, *, whole: bool) -> None:
         """End a fetch. After a partial one the request is admitted anew, at whatever resume point the cache gives."""
-        request.source = None
+        if not request.leaving:  # a preempted request fetches again when it is back
+            request.source = None
         if not whole:
             self._leave(request)
         self._land(request)
@@ -129,10 +130,11 @@ class Scheduler:
 
     def _make_room(self, request: Request) -> bool:
         while self.pool.room < self.pool.layout.lanes:
-            if self._leaving or self.decoding[-1] is request:
+            youngest = max(self.decoding[-1], *self.prompting, request, key=_by_arrival)
+            if self._leaving or youngest is request:
                 return False
             self.preemptions += 1
-            self._leave(self.decoding[-1])
+            self._leave(youngest)
         return True
 
     def _admit(self) -> None:

@@ -12,6 +12,10 @@ from kvferry_protocol.settings import EngineSettings
 from kvferry_protocol.sizes import format_size
 
 _DEFAULT_SLAB_BYTES = 2**30
+_MORE_MEMORY = (
+    "give the worker more memory (fewer workers, as with --prefill 0, or a higher --gpu-memory-utilization), "
+    "lower --max-num-batched-tokens"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +74,12 @@ def size_caches(settings: EngineSettings, layout: Layout, memory: Memory, step_t
     fits = bisect_right(range(1, model_limit + 1), blocks, key=needed)
     if fits < (wanted or 2):
         length = wanted or layout.page_size
-        found = "--kv-cache-size is" if settings.kv_cache_size else "the memory left for it is"
+        found = f"--kv-cache-size is {format_size(cache)}; raise it"
+        if not settings.kv_cache_size:
+            found = f"only {format_size(cache)} is left for it; {_MORE_MEMORY}"
         raise SetupError(
             f"a request of {length:,} tokens needs {format_size(needed(length) * layout.block_bytes)} of KV cache "
-            f"but {found} {format_size(cache)}; raise it" + (f" or lower --max-model-len to {fits}" if fits > 1 else "")
+            f"but {found}" + (f" or lower --max-model-len to {fits}" if fits > 1 else "")
         )
     return Sizes(blocks, slab // layout.block_bytes, wanted or fits)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import ipaddress
 import os
 import secrets
 import signal
@@ -145,6 +146,8 @@ def run_worker(settings: WorkerSettings, policy: Policy, listener: socket.socket
         # Nothing needs saving, and an orderly exit would wait for threads that a frozen peer can block.
         signal.signal(number, lambda *_: os._exit(0))
     listener = listener or bind(settings.host, settings.port, listen=False)
+    if ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL has no authentication, so it must be no more open than we are
     worker = Worker(settings, policy.role, load(settings, policy))
     torch.set_num_threads(1)  # torch's own threads would spin against those of the kernels
     sys.setswitchinterval(0.0005)  # so that the event loop cannot keep the device's thread from launching a step

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,7 +17,7 @@ _TEXT_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 
 def model_folder(settings: ModelSettings, *, weights: bool) -> Path:
     """The folder that holds the model, downloaded first if need be, with progress bars on a terminal."""
-    folder = Path(settings.model).expanduser()
+    folder = Path(os.path.expanduser(settings.model))
     if not folder.is_dir():
         folder = _download(settings, weights)
     if not (folder / "config.json").is_file():
@@ -29,6 +30,13 @@ def text_digest(folder: Path) -> str:
     paths = [folder / name for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")]
     contents = b"".join(path.read_bytes() for path in paths if path.is_file())
     return sha256(contents).hexdigest() if contents else ""
+
+
+def has_chat_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return (folder / "chat_template.jinja").is_file() or (
+        config.is_file() and b'"chat_template"' in config.read_bytes()
+    )
 
 
 def _download(settings: ModelSettings, weights: bool) -> Path:

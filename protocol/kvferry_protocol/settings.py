@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, StringConstraints
 
 from kvferry_protocol.sizes import parse_size
 
@@ -23,6 +23,14 @@ def _parse_json(value: object) -> object:
 
 def _strip(value: object) -> object:
     return value.strip() if isinstance(value, str) else value
+
+
+def _choice(value: object) -> object:
+    """A choice in any case, or by vLLM's other name for it."""
+    if not isinstance(value, str):
+        return value
+    name = value.strip().lower()
+    return {"half": "float16", "float": "float32"}.get(name, name)
 
 
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
@@ -49,7 +57,7 @@ class EngineSettings(Settings):
     """How one worker runs the model."""
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where to run; auto takes a GPU if it can.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_choice)] = Field(
         "auto", description="Type of the weights and the KV cache; auto is the checkpoint's 16-bit type, or bfloat16."
     )
     load_format: Literal["auto", "dummy"] = Field(
@@ -82,7 +90,7 @@ class ApiSettings(Settings):
     """How the gateway presents the model."""
 
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: the model as given.")
-    chat_template: str | None = Field(
+    chat_template: Annotated[str, StringConstraints(strip_whitespace=False)] | None = Field(
         None, description="A Jinja chat template, or a file that holds one. Default: the model's own."
     )
     disaggregate: Literal["auto", "always", "never"] = Field(
@@ -93,10 +101,12 @@ class ApiSettings(Settings):
 class ProcessSettings(ModelSettings):
     """What every process of a fleet is told."""
 
-    host: str = Field("127.0.0.1", description="The address to listen on.")
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     redis_url: Secret | None = Field(None, description="The Redis in which workers publish the pages they hold.")
     fleet_secret: Secret = Field(description="The secret that the gateways and workers of one service share.")
-    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_choice)] = Field(
+        "info", description="The least level to log."
+    )
 
 
 class WorkerSettings(EngineSettings, ProcessSettings):

@@ -126,7 +126,6 @@ def test_workers_are_spread_over_the_gpus_and_told_how_many_share_theirs(gpus, e
     members = plan_workers(ServeSettings(model="m", decode=2), [1, 2, 3], gpus, tmp_path)
     assert [member.command for member in members] == ["decode", "decode", "prefill"]
     assert [(m.env.get("CUDA_VISIBLE_DEVICES"), m.env["KVFERRY_DEVICE_WORKERS"]) for m in members] == expected
-    assert {member.env["UCX_NET_DEVICES"] for member in members} == {"lo"}
 
 
 def assert_one_error(result, *words):

@@ -91,3 +91,15 @@ def test_a_large_request_is_not_overtaken_for_ever_by_small_ones():
         world.add(prompt_of(20, seed), 10)
         world.tick()
     assert large.ended
+
+
+def test_an_answer_does_not_wait_for_a_younger_prompt_that_took_the_last_room():
+    world = Simulation(FULL, 40, step_tokens=8, verify=False)
+    answer = world.add(prompt_of(8), 100)
+    world.tick()
+    world.add(prompt_of(38 * 16, 1), 1)
+    for _ in range(104):
+        world.tick()
+    assert answer.ended
+    assert world.scheduler.preemptions > 0
+    world.drain()

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from kvferry_protocol.settings import EngineSettings, WorkerSettings
+from kvferry_protocol.settings import ApiSettings, EngineSettings, WorkerSettings
 from kvferry_protocol.sizes import format_size, parse_size
 
 
@@ -25,3 +25,14 @@ def test_a_secret_loses_its_trailing_newline_and_is_never_printed():
     settings = WorkerSettings(model="m", fleet_secret="hunter2\n")
     assert settings.fleet_secret.get_secret_value() == "hunter2"
     assert "hunter2" not in repr(settings)
+
+
+def test_choices_are_read_in_any_case_and_a_template_keeps_its_whitespace():
+    settings = WorkerSettings(model="m", fleet_secret="s", dtype="Half", log_level="INFO\n")
+    assert (settings.dtype, settings.log_level) == ("float16", "info")
+    assert ApiSettings(chat_template="{{ x }}\nAssistant: ").chat_template.endswith(": ")
+
+
+def test_an_empty_host_is_refused_and_not_taken_for_every_address():
+    with pytest.raises(ValidationError, match="host"):
+        WorkerSettings(model="m", fleet_secret="s", host="")

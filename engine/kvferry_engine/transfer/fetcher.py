@@ -28,12 +28,12 @@ class Fetcher:
         missing = request.holding.missing()
         done, size, seconds = 0, 0, 0.0
         try:
-            while done < len(missing) and not request.ended:
+            while done < len(missing) and not request.leaving:
                 count = len(self._slab.batch(missing[index][1] for index in range(done, len(missing))))
                 batch = missing[done : done + count]
                 grant = await peer.lease(request.id, [page_id(request.keys[index], group) for index, group in batch])
                 if not grant.blocks:
-                    if grant.coming or request.ended:
+                    if grant.coming or request.leaving:
                         continue
                     raise LookupError("it does not have the rest")
                 began = time.perf_counter()

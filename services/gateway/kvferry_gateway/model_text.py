@@ -82,13 +82,14 @@ class ModelText:
         except ApiError as error:
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
                 raise SetupError(f"the chat template is not valid Jinja: line {cause.lineno}: {cause}") from cause
+            log.warning("chat requests may be refused: %s", error)
 
 
 def _read_template(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template
     try:
-        return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
+        return Path(os.path.expanduser(template.strip())).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise SetupError(f"--chat-template is neither a Jinja template nor a readable file: {error}") from error
 
