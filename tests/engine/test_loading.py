@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from kvferry_decode.main import POLICY
 from kvferry_engine.loading import load
 from kvferry_engine.memory import container_limit
+from kvferry_engine.models.families import parse_config, read_config
 from kvferry_engine.sizing import Memory, size_caches
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.reach import Full
@@ -66,6 +67,7 @@ async def test_dummy_weights_need_only_a_config_and_are_the_same_in_every_worker
         ({"hf_overrides": {"hidden_size": "large"}}, "config is not valid"),
         ({"hf_overrides": {"intermediate_size": 128}}, r"gate_proj.weight is \[96, 64\], but its config makes it"),
         ({"hf_overrides": {"num_hidden_layers": 3}}, "no tensor model.layers.2"),
+        ({"hf_overrides": {"num_hidden_layers": 0}}, "num_hidden_layers must be"),
         ({"hf_overrides": {"hidden_act": "relu"}}, "'relu' is not supported"),
         ({"max_model_len": 5000}, "max_position_embeddings is 4,096"),
         ({"max_model_len": 4096, "kv_cache_size": "512KiB"}, "needs 1MiB .* is 512KiB; .*--max-model-len to 2048"),
@@ -105,3 +107,28 @@ def test_default_sizes_stay_within_memory_and_the_length_is_what_fits():
 def test_the_containers_limit_is_read_from_either_cgroup_version(tmp_path, text, limit):
     (tmp_path / "limit").write_text(text)
     assert container_limit((tmp_path / "absent", tmp_path / "limit")) == limit
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    "stored", [{"rope_theta": 5e5}, {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}]
+)
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_scaling": LINEAR}, LINEAR | {"rope_theta": 5e5}),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, LINEAR | {"rope_theta": 5e5}),
+        ({"rope_parameters": LINEAR}, LINEAR | {"rope_theta": 5e5}),
+        ({"rope_theta": 1e6}, {"rope_type": "default", "rope_theta": 1e6}),
+    ],
+)
+def test_a_rope_override_changes_what_it_names_and_keeps_the_rest(tmp_path, stored, overrides, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | stored))
+    assert parse_config(read_config(tmp_path, overrides)).rope_parameters.items() >= expected.items()
+
+
+def test_an_override_that_may_be_a_typo_is_named_in_the_log(llama, caplog):
+    read_config(llama[0], {"max_position_embedings": 5, "vocab_size": 512})
+    assert "['max_position_embedings']" in caplog.text

@@ -14,6 +14,7 @@ from kvferry_protocol.settings import EngineSettings
 from tests.engine.harness import worker
 from tests.engine.simulation import Simulation, layout_of
 from tests.families import save_family
+from tests.marks import needs_nixl
 from tests.tiny_models import prompt_of, worst_shortfall
 
 HYBRID = layout_of((Sliding(64), 5), (Full(), 1))
@@ -45,6 +46,7 @@ def test_long_prompts_sent_together_all_finish_in_the_smallest_pool(layout):
     assert [request.finish_reason for request in requests] == ["length"] * 4
 
 
+@needs_nixl
 async def test_a_scaled_down_copy_of_that_runs_through_prefill_and_decode(tmp_path):
     model = save_family(tmp_path, "gpt-oss", 16, vocab_size=512)
     options = {"max_model_len": 1310, "max_num_batched_tokens": 32}

@@ -16,10 +16,10 @@ from functools import cached_property
 
 import openai
 import pytest
-import torch
 
 from benchmarks.servers import KVFERRY, Kvferry, Server
 from benchmarks.workloads import random_prompt
+from tests.tiny_models import worst_shortfall
 
 PAGE = 16
 COUNTERS = (
@@ -60,17 +60,9 @@ class Answer:
 
 
 def assert_greedy(reference, answer, tolerance=0.0):
-    """Check that transformers would have made the same tokens.
-
-    One pass over prompt and answer is enough: if each token is the best after all before it, the whole is the greedy
-    answer. `tolerance` is how far below the best logit a token's may be.
-    """
+    """Check that transformers would have made the same tokens, or ones within `tolerance` of its best logits."""
     assert answer.token_ids
-    with torch.no_grad():
-        tokens = torch.tensor([answer.prompt_ids + answer.token_ids[:-1]])
-        logits = reference(tokens, use_cache=False, logits_to_keep=len(answer.token_ids)).logits[0]
-    shortfall = logits.max(-1).values - logits[range(len(logits)), answer.token_ids]
-    assert shortfall.max() <= tolerance, f"got {answer.token_ids}, but the best were {logits.argmax(-1).tolist()}"
+    assert worst_shortfall(reference, answer.prompt_ids, answer.token_ids) <= tolerance
 
 
 class Fleet(Kvferry):

@@ -7,11 +7,13 @@ import pytest
 
 from tests.engine.harness import SECRET, worker
 from tests.families import FAMILIES, save_family
+from tests.marks import needs_nixl
 from tests.tiny_models import prompt_of, worst_shortfall
 
 PAGE, STEP_TOKENS, LONGEST = 16, 24, 200
 
 
+@needs_nixl
 @pytest.mark.parametrize("window", [5, 16, 40])
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_answers_match_cold_warm_through_prefill_and_after_eviction_and_preemption(

@@ -15,6 +15,7 @@ from kvferry_engine.models import gemma3, gemma4, gpt_oss, llama, llama4
 from kvferry_engine.models.decoder import Decoder
 from kvferry_engine.models.weights import Weights
 from kvferry_protocol.errors import SetupError
+from kvferry_protocol.logs import log
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], Decoder]] = {
     "gemma3_text": gemma3.build,
@@ -32,12 +33,34 @@ def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     """The fields of config.json. An override goes to a multimodal model's `text_config` too."""
     try:
         fields = {**json.loads((folder / "config.json").read_bytes())}
+        known = {*fields, *fields.get("text_config", ()), "rope_parameters", "rope_scaling", "rope_theta"}
+        if unknown := sorted(set(overrides) - known):
+            log.warning("--hf-overrides sets what config.json does not have; check the spelling: %s", unknown)
         if "text_config" not in fields:
-            return fields | overrides
+            return _overridden(fields, overrides)
         own = {name: value for name, value in overrides.items() if name != "text_config"}
-        return fields | own | {"text_config": fields["text_config"] | own | overrides.get("text_config", {})}
+        return (
+            fields | own | {"text_config": _overridden(fields["text_config"], own | overrides.get("text_config", {}))}
+        )
     except (ValueError, TypeError) as error:
-        raise SetupError(f"{folder / 'config.json'} is not a JSON object: {error}") from error
+        raise SetupError(f"{folder / 'config.json'}, with --hf-overrides, is not a JSON object: {error}") from error
+
+
+def _overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """RoPE's fields are merged by either of their names, or transformers would drop the config's or the override's."""
+    if not fields.get("rope_parameters"):
+        return fields | overrides
+    others = dict(overrides)
+    changes = (others.pop("rope_scaling", None) or {}) | (others.pop("rope_parameters", None) or {})
+    if "type" in changes:
+        changes["rope_type"] = changes.pop("type")
+    if "rope_theta" in others:
+        changes["rope_theta"] = others.pop("rope_theta")
+    rope = fields["rope_parameters"]
+    if "full_attention" not in rope:
+        return fields | others | {"rope_parameters": rope | changes}
+    by_type = changes if changes.keys() <= rope.keys() else {"full_attention": changes}
+    return fields | others | {"rope_parameters": {kind: rope[kind] | by_type.get(kind, {}) for kind in rope}}
 
 
 def parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
@@ -49,6 +72,8 @@ def parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
         raise SetupError(f"the model's config is not valid: {error}") from error
     config = whole.get_text_config()
     _check_supported(config.model_type, [*FAMILIES])
+    if config.num_hidden_layers < 1:
+        raise SetupError("the model's config is not valid: num_hidden_layers must be 1 or more")
     config.tie_word_embeddings = config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)
     config.dtype = config.dtype or whole.dtype
     return config
