@@ -86,10 +86,10 @@ class Fetcher:
         errors: list[FetchError] = []
 
         async def work() -> None:
-            while queue and not errors and not request.ended:
+            while queue and not errors and not request.leaving:
                 batch = [queue.popleft() for _ in range(slab.batch(group for _, group in queue))]
                 try:
-                    while batch and not request.ended:
+                    while batch and not request.leaving:
                         pages = await stage([(request.keys[index], group) for index, group in batch])
                         await self._scatter(request, batch[: len(pages)], pages, origin)
                         del batch[: len(pages)]
@@ -98,11 +98,11 @@ class Fetcher:
 
         if wanted:
             await asyncio.gather(*(work() for _ in range(_BATCHES_AT_ONCE)))
-        if errors and not request.ended:
+        if errors and not request.leaving:
             self.failures[errors[0].reason] += 1
             source = request.source.worker_id if request.source and origin == "peer" else "its disk"
             log.warning("request %s could not fetch all its pages from %s: %s", request.id, source, errors[0])
-        return not errors and not request.ended
+        return not errors and not request.leaving
 
     async def _scatter(self, request: Request, wanted: Wanted, sources: list[Page], origin: Origin) -> None:
         if not sources:

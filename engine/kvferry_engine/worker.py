@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import ipaddress
 import os
 import secrets
 import signal
@@ -37,6 +38,7 @@ from kvferry_protocol.messages import (
 )
 from kvferry_protocol.settings import Role, WorkerSettings
 from kvferry_protocol.sizes import format_size
+from kvferry_protocol.sockets import bind
 from kvferry_protocol.wire import Connection, accept
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -70,6 +72,7 @@ class Worker:
             reaches=layout.reaches,
             max_model_len=loaded.sizes.max_model_len,
             vocab_size=loaded.vocab_size,
+            text_digest=loaded.text_digest,
             device=loaded.device.name,
             transport=transports() if engine.fetcher.peers else None,
             page_bytes=[group.blocks * layout.block_bytes for group in layout.groups],
@@ -164,7 +167,9 @@ def run_worker(settings: WorkerSettings, policy: Policy, listener: socket.socket
     configure_logging(policy.role, settings.log_level)
     for number in _STOP_SIGNALS:
         signal.signal(number, _exit)
-    listener = listener or _bind(settings.host, settings.port)
+    listener = listener or bind(settings.host, settings.port, listen=False)
+    if ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL has no authentication, so it must be no more open than we are
     worker = Worker(settings, policy.role, load(settings, policy))
     torch.set_num_threads(1)  # torch's own threads would spin against those of the kernels
     sys.setswitchinterval(0.0005)  # so that the event loop cannot keep the device's thread from launching a step
@@ -174,16 +179,3 @@ def run_worker(settings: WorkerSettings, policy: Policy, listener: socket.socket
 
 def _exit(*_: object) -> None:
     os._exit(0)  # an orderly exit would wait for threads that a frozen peer can block
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise SetupError(
-            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
-        ) from error
-    return listener

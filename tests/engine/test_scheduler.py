@@ -112,3 +112,15 @@ def test_a_cold_prompt_is_overtaken_only_so_far():
             break
     assert cold.ended
     assert world.scheduler.prompt_tokens_computed <= 5 * 640
+
+
+def test_an_answer_does_not_wait_for_a_younger_prompt_that_took_the_last_room():
+    world = Simulation(FULL, 40, step_tokens=8, verify=False)
+    answer = world.add(prompt_of(8), 100)
+    world.tick()
+    world.add(prompt_of(38 * 16, 1), 1)
+    for _ in range(104):
+        world.tick()
+    assert answer.ended
+    assert world.scheduler.preemptions > 0
+    world.drain()

@@ -10,6 +10,7 @@ import pytest
 from kvferry_protocol.messages import Cancel, Fill, Filled, Generate, Sampling, Source, Started
 from tests.engine.harness import worker
 from tests.families import save_family
+from tests.marks import needs_nixl
 from tests.tiny_models import prompt_of, save_tiny_model, worst_shortfall
 
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 32, "kv_cache_size": "160KiB"}
@@ -53,6 +54,7 @@ async def test_every_tier_gives_the_same_answer_and_no_other_tenant_a_hit(model,
 
 
 @pytest.mark.parametrize(("tier", "others"), [("device", 0), ("host", 2), ("disk", 9)])
+@needs_nixl
 async def test_a_peer_lends_from_any_tier(model, tmp_path, tier, others):
     folder, reference = model
     prompt = prompt_of(200)
@@ -70,6 +72,7 @@ async def test_a_peer_lends_from_any_tier(model, tmp_path, tier, others):
         assert (await reader.settle()).fetch_failures_by_reason == {"not_held": 1}
 
 
+@needs_nixl
 async def test_prefill_fetches_the_last_turn_from_the_worker_that_decoded_it(model):
     folder, reference = model
     async with worker(folder, "prefill") as prefill, worker(folder) as first, worker(folder) as second:
@@ -90,6 +93,7 @@ async def test_prefill_fetches_the_last_turn_from_the_worker_that_decoded_it(mod
         assert (await second.settle()).prompt_tokens_computed == 6
 
 
+@needs_nixl
 async def test_a_fill_that_a_peer_gives_whole_computes_nothing(llama):
     async with worker(llama[0], "prefill") as prefill, worker(llama[0]) as decode:
         await decode.generate(prompt_of(100), 1)
@@ -143,6 +147,7 @@ async def test_a_damaged_file_is_a_miss_and_is_written_anew(llama, tmp_path, dam
         assert await ask(decode, reference, prompt) == {"disk": 192, "computed": 8}
 
 
+@needs_nixl
 async def test_a_busy_fleet_with_tiny_tiers_never_mixes_pages_up(model, tmp_path):
     folder, reference = model
     dice, stems = random.Random(0), [prompt_of(150, seed) for seed in range(6)]

@@ -7,7 +7,10 @@ import psutil
 import pytest
 
 from tests.fleet.harness import PAGE, Fleet, Replacement, assert_greedy, eventually, prompt_of
+from tests.marks import needs_nixl
 from tests.tiny_models import save_tiny_model
+
+pytestmark = needs_nixl
 
 LONG = 4000
 

@@ -7,11 +7,13 @@ import pytest
 
 from tests.engine.harness import SECRET, worker
 from tests.families import FAMILIES, save_family
+from tests.marks import needs_nixl
 from tests.tiny_models import prompt_of, worst_shortfall
 
 PAGE, STEP_TOKENS, LONGEST = 16, 24, 200
 
 
+@needs_nixl
 @pytest.mark.parametrize("window", [5, 16, 40])
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_answers_match_cold_warm_through_prefill_and_after_eviction_and_preemption(
@@ -22,7 +24,7 @@ async def test_answers_match_cold_warm_through_prefill_and_after_eviction_and_pr
 
     async def gateway(policy, *clients):
         members = [SimpleNamespace(id=c.source.worker_id, address=f"{c.source.host}:{c.source.port}") for c in clients]
-        return await start_gateway(*members, disaggregate=policy, fleet_secret=SECRET)
+        return await start_gateway(*members, model=str(tmp_path), disaggregate=policy, fleet_secret=SECRET)
 
     async def cached_tokens(gateway, prompt, max_tokens=6):
         reply = await gateway.client.completions.create(
