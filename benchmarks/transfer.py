@@ -1,4 +1,4 @@
-"""A fetch between two worker processes, against one 64 MiB NIXL read between the same two: python -m benchmarks.transfer
+"""A fetch between two workers, against one 64 MiB NIXL read between the same two: python -m benchmarks.transfer
 
 `UCX_TLS=tcp` in the environment chooses TCP; otherwise UCX takes shared memory. The model has SmolLM2-135M's KV and
 almost none of its arithmetic, so that the holder fills pages quickly.
