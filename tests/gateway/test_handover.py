@@ -109,7 +109,7 @@ async def test_hanging_up_cancels_at_both_workers(start_gateway, prefill, decode
     await until(lambda: prefill.received if prefill.instead else decode.received)
     request.cancel()
     await until(lambda: prefill.got(Cancel) == decode.got(Cancel) == [Cancel(prefill.got(Fill)[0].id)])
-    assert 'status="499"} 1' in (await gateway.http.get("/metrics")).text
+    assert 'status="499",tenant="anonymous"} 1' in (await gateway.http.get("/metrics")).text
 
 
 async def test_a_cancelled_prompt_is_not_believed_to_be_cached(start_gateway, prefill, decode):

@@ -43,7 +43,7 @@ async def test_without_a_terminal_it_prints_one_view(start_gateway, decode):
     top = await start_top(url, "--interval", "0.1", env={"KVFERRY_API_KEY": "key\n"}, stdout=asyncio.subprocess.PIPE)
     text = (await top.communicate())[0].decode()
     assert top.returncode == 0
-    assert f"smol at http://127.0.0.1:{gateway.port}: 0 prefill, 1 decode" in text
+    assert f"smol at http://127.0.0.1:{gateway.port}" in text and "0 prefill, 1 decode" in text
     assert row(text, decode.id)
     assert re.search(r"\(you\) +1 +0 +20 +0% +5", text)
 

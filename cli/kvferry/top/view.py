@@ -12,6 +12,7 @@ from rich.text import Text
 
 from kvferry.top.reading import Reading, WorkerReading, printable
 from kvferry_protocol.messages import Tier
+from kvferry_protocol.settings import Role
 from kvferry_protocol.sizes import format_size
 
 TIERS: tuple[Tier, ...] = get_args(Tier)
@@ -21,14 +22,11 @@ UNKNOWN = "-"
 def view(url: str, readings: Sequence[Reading], problem: str | None = None) -> Group:
     """The last of `readings`. Rates are taken over as many of them as saw the same worker or gateway."""
     last = readings[-1]
-    roles = Counter(worker.role for worker in last.workers)
-    title = Text.assemble(
-        (printable(last.model), "bold"), f" at {url}: {roles['prefill']} prefill, {roles['decode']} decode"
-    )
-    alarm = f"{problem}; trying again" if problem else None if roles["decode"] else "No decode worker is connected."
+    title = Text.assemble((printable(last.model), "bold"), f" at {url}")
+    alarm = "" if any(worker.role == "decode" for worker in last.workers) else "No decode worker is connected."
     rates = _rates(readings)
     parts = _summary(readings, rates), "", _workers(last, rates), "", _tenants(last)
-    return Group(title, Text(alarm or "", "bold red"), *parts)
+    return Group(title, Text(f"{problem}; trying again" if problem else alarm, "bold red"), *parts)
 
 
 def _rates(readings: Sequence[Reading]) -> dict[str, list[float]]:
@@ -58,6 +56,7 @@ def _summary(readings: Sequence[Reading], rates: dict[str, list[float]]) -> Tabl
     first = _mean(new.first_token_seconds - old.first_token_seconds, new.first_tokens - old.first_tokens)
     later = _mean(new.later_token_seconds - old.later_token_seconds, new.later_tokens - old.later_tokens)
     lines = {
+        "Workers": [f"{sum(worker.role == role for worker in workers)} {role}" for role in get_args(Role)],
         "Each second": [f"{prompt:,.0f} prompt tokens", f"{generated:,.0f} generated", f"{_size(fetched)} fetched"],
         "Mean latency": [f"first token {first}", f"between tokens {later}"],
         "Prompts from": [f"{name} {_share(sources[name], sources.total())}" for name in (*TIERS, "peer", "computed")],
