@@ -13,6 +13,7 @@ import torch
 
 from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.scales import SCALES
+from tests.kernels.interpreting import speed_up
 
 PARTS = ("agreement", "kernels", "copies", "engine")
 
@@ -32,6 +33,8 @@ def main() -> int:
     if not scale.interpreted and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no GPU; check the driver and the build, or try --scale tiny")
     os.environ["TRITON_INTERPRET"] = str(int(scale.interpreted))  # read when the parts first import Triton
+    if scale.interpreted:
+        speed_up()
 
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
     card = "No GPU, so the timings mean nothing" if scale.interpreted else torch.cuda.get_device_name()

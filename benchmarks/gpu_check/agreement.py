@@ -10,18 +10,24 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_check.bench import Bench
-from benchmarks.gpu_check.kernels import PAGE, random_cache
-from kvferry_kernels.interface import Attend, Batch
+from benchmarks.gpu_check.kernels import PAGE, SWIGLU, random_cache, random_experts
+from kvferry_kernels.interface import Attend, Batch, Router
 from tests.kernels import cases, copy_cases
 
 # Every case runs in the dtype that models are served in. The other dtypes differ only in tiles and rounding.
-_IN_EVERY_DTYPE = ("rms_norm_wide_with_residual", "gated_silu", "attention_sinks_in_a_window", "sample_every_way")
+_IN_EVERY_DTYPE = (
+    "rms_norm_wide_with_residual",
+    "gated_silu",
+    "attention_sinks_in_a_window",
+    "experts_many_rows",
+    "sample_every_way",
+)
 
 
 def run(bench: Bench) -> None:
     _compare_kernels(bench)
     _compare_copies(bench)
-    with bench.checking("graphs that share memory replay new positions as eager launches do"):
+    with bench.checking("graphs that share memory replay new positions and routings as eager launches do"):
         _compare_graphs(bench)
 
 
@@ -42,6 +48,11 @@ def _compare_kernels(bench: Bench) -> None:
     for name, large in (("at the model's shape", step), ("past element 2**31 of the cache", cases.HUGE_CACHE)):
         with bench.checking(f"attention {name}"):
             cases.check_attention(bench.kernels(), large)
+    mixture = scale.mixture
+    sizes = (mixture.hidden, mixture.intermediate, mixture.top_k + 1, mixture.top_k)  # the host draws these weights
+    for rows in sorted({scale.routed_rows[0], scale.stream_prompt}):
+        with bench.checking(f"experts at the model's shape, {rows} rows"):
+            cases.check_experts(bench.kernels(), rows, *sizes, SWIGLU, bias=True)
 
 
 def _compare_copies(bench: Bench) -> None:
@@ -61,11 +72,13 @@ def _compare_graphs(bench: Bench) -> None:
     kernels, shape, place = bench.kernels(), bench.scale.shape, bench.device.place
     longest = bench.scale.long_prompts[-1] // PAGE * PAGE
     cache, q = random_cache(bench, 4, longest), bench.random(4, shape.heads, shape.head_dim)
-    weight = kernels.pack(torch.randn(shape.hidden, shape.heads * shape.head_dim) * 0.02)
+    mixture, experts = bench.scale.mixture, random_experts(bench)
+    weight = kernels.pack(torch.randn(mixture.hidden, shape.heads * shape.head_dim) * 0.02)
     positions, seats = torch.zeros((2, 4), dtype=torch.int32, device=place)
 
     def forward(batch: Batch) -> Tensor:
-        return kernels.linear(kernels.attention(q[: batch.single_rows], cache, batch, Attend(0.1)), weight)
+        x = kernels.linear(kernels.attention(q[: batch.single_rows], cache, batch, Attend(0.1)), weight)
+        return kernels.experts(x, experts, *kernels.route(x[:, : mixture.experts], Router(mixture.top_k, "softmax")))
 
     passes = [partial(forward, Batch(positions[:n], seats[:n], n, cases.ints([n], place), 0)) for n in (4, 2)]
     replays = [kernels.capture(eager) for eager in passes]

@@ -7,10 +7,12 @@ from functools import partial
 import torch
 
 from benchmarks.gpu_check.bench import Bench
-from kvferry_kernels.interface import Attend, PagedKV, SamplingRows
+from kvferry_kernels.interface import Attend, ClampedSwiglu, Experts, PagedKV, Router, SamplingRows
+from kvferry_kernels.reference import DenseWeight
 from tests.kernels.cases import make_batch
 
 PAGE = 16
+SWIGLU = ClampedSwiglu(1.702, 7.0)
 _SAMPLING = {  # temperature, top_k, top_p
     "greedy": (0.0, 0, 1.0),
     "temperature": (1.0, 0, 1.0),
@@ -27,6 +29,17 @@ def random_cache(bench: Bench, seats: int, length: int) -> PagedKV:
     return PagedKV(*bench.kernels().page_views(keys, values, shape.kv_heads, shape.head_dim), table)
 
 
+def random_experts(bench: Bench) -> Experts[DenseWeight]:
+    """One layer's, drawn on the card, since the host would take seconds."""
+    shape = bench.scale.mixture
+
+    def stack(outputs: int, inputs: int) -> DenseWeight:
+        matrices = bench.random(shape.experts, outputs, inputs).mul_(inputs**-0.5)
+        return DenseWeight(matrices, bench.random(shape.experts, outputs))
+
+    return Experts(stack(2 * shape.intermediate, shape.hidden), stack(shape.hidden, shape.intermediate), SWIGLU)
+
+
 def run(bench: Bench) -> None:
     for rows in bench.scale.rows:
         _time_rowwise(bench, rows)
@@ -34,6 +47,8 @@ def run(bench: Bench) -> None:
         _time_single_rows(bench, rows, context)
     for start, rows in bench.scale.chunks:
         _time_chunk(bench, start, rows)
+    for rows in bench.scale.routed_rows:
+        _time_experts(bench, rows)
     for rows in bench.scale.sampled_rows:
         _time_sampling(bench, rows)
 
@@ -41,7 +56,7 @@ def run(bench: Bench) -> None:
 def _time_rowwise(bench: Bench, rows: int) -> None:
     kernels, shape, memory = bench.kernels(), bench.scale.shape, bench.memory
     x, residual = bench.random(2, rows, shape.hidden)
-    gate_up = bench.random(rows, 2 * shape.intermediate)
+    gate, up = bench.random(rows, 2 * shape.intermediate).chunk(2, 1)
     qkv = bench.random(rows, shape.heads + 2 * shape.kv_heads, shape.head_dim)
     q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
     angles = bench.random(rows, shape.head_dim // 2, dtype=torch.float32)
@@ -50,7 +65,7 @@ def _time_rowwise(bench: Bench, rows: int) -> None:
     for name, operation, moved in (
         ("RMSNorm with residual", partial(kernels.rms_norm, x, weight, 1e-5, residual), 4 * x.nbytes),
         ("RoPE and KV write", partial(kernels.rope_and_store, q, k, v, cos_sin, cache, batch), 2 * qkv.nbytes),
-        ("gated activation", partial(kernels.gated, gate_up, "silu"), gate_up.nbytes * 3 // 2),
+        ("gated activation", partial(kernels.gated, gate, up, "silu"), 3 * gate.nbytes),
     ):
         seconds = bench.replayed_seconds([operation])
         bench.report(f"{name}, {rows} rows", seconds, memory.compare(moved, seconds))
@@ -74,6 +89,20 @@ def _time_chunk(bench: Bench, start: int, rows: int) -> None:
     seconds = bench.replayed_seconds([partial(kernels.attention, q, cache, batch, attend)])
     remark = arithmetic.compare(shape.attention_flops(start, rows), seconds)
     bench.report(f"attention, a chunk of {rows} after {start} tokens", seconds, remark)
+
+
+def _time_experts(bench: Bench, rows: int) -> None:
+    """Against both ceilings: few rows are bound by reading the chosen experts, and many by arithmetic."""
+    kernels, shape, memory, arithmetic = bench.kernels(), bench.scale.mixture, bench.memory, bench.arithmetic
+    x, experts, weights = bench.random(rows, shape.hidden), random_experts(bench), 3 * shape.hidden * shape.intermediate
+    route = partial(kernels.route, router=Router(shape.top_k, "softmax"))
+    logits = [bench.random(rows, shape.experts) for _ in range(bench.scale.launches)]
+    bench.report(f"routing, {rows} rows", bench.replayed_seconds([partial(route, logits[0])]))
+    routings = list(map(route, logits))  # each launch reads other experts, which the card's cache does not hold
+    seconds = bench.replayed_seconds([partial(kernels.experts, x, experts, *routing) for routing in routings])
+    read = 2 * weights * sum(len(chosen.unique()) for chosen, _ in routings) / len(routings)
+    remark = f"{memory.compare(read, seconds)};{arithmetic.compare(2 * weights * rows * shape.top_k, seconds)}"
+    bench.report(f"experts, {rows} rows", seconds, remark)
 
 
 def _time_sampling(bench: Bench, rows: int) -> None:

@@ -12,7 +12,7 @@ MIB = 2**20
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """A Llama."""
+    """A Llama, or with `experts` a gpt-oss, in which every other layer has a window."""
 
     layers: int
     hidden: int
@@ -21,10 +21,14 @@ class Shape:
     kv_heads: int
     head_dim: int
     vocabulary: int
+    experts: int = 0
+    top_k: int = 1
+    window: int = 0
 
     def config(self) -> dict[str, Any]:
+        mixture = {"num_local_experts": self.experts, "num_experts_per_tok": self.top_k, "sliding_window": self.window}
         return {
-            "model_type": "llama",
+            **({"model_type": "gpt_oss", **mixture} if self.experts else {"model_type": "llama"}),
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
@@ -32,12 +36,22 @@ class Shape:
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_dim,
             "vocab_size": self.vocabulary,
-            "max_position_embeddings": 32768,
+            "max_position_embeddings": 131072 if self.experts else 32768,
         }
 
     @property
     def layer_weights(self) -> int:
-        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate)
+        """Those that one token meets."""
+        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.top_k * self.intermediate)
+
+    def unseen(self, position: int) -> list[int]:
+        """For each layer, how many earlier tokens `position` does not see."""
+        passed = max(0, position - self.window + 1) if self.window else 0
+        return [0 if layer % 2 else passed for layer in range(self.layers)]
+
+    def seen(self, position: int) -> int:
+        """The keys that `position` sees, over all layers."""
+        return self.layers * (position + 1) - sum(self.unseen(position))
 
     @property
     def token_bytes(self) -> int:
@@ -52,6 +66,7 @@ class Shape:
 @dataclass(frozen=True, slots=True)
 class Scale:
     shape: Shape
+    mixture: Shape
     interpreted: bool = False
     dtype: torch.dtype = torch.bfloat16
     case_stride: int = 1  # every n-th comparison is made
@@ -60,6 +75,7 @@ class Scale:
     sweep_bytes: int = 512 * MIB  # far more than the card's L2 cache, so that reads come from its memory
     product_size: int = 8192
     rows: tuple[int, ...] = (1, 8192)
+    routed_rows: tuple[int, ...] = (1, 16, 128, 256, 2048, 8192)  # the tiles change after 128
     sampled_rows: tuple[int, ...] = (1, 128)
     single_rows: tuple[tuple[int, int], ...] = ((1, 1024), (1, 32768), (16, 4096), (256, 1024))  # rows, context
     chunks: tuple[tuple[int, int], ...] = ((0, 2048), (0, 8192), (30720, 2048))  # first position, rows
@@ -71,26 +87,34 @@ class Scale:
     slab_bytes: int = 1024 * MIB
 
 
-_8B = Scale(Shape(32, 4096, 14336, 32, 8, 128, 128256))
+_GPT_OSS = Shape(8, 2880, 2880, 64, 8, 64, 201088, experts=32, top_k=4, window=128)  # a third of gpt-oss-20b's layers
+_8B = Scale(Shape(32, 4096, 14336, 32, 8, 128, 128256), _GPT_OSS)
 SCALES = {
     "8b": _8B,
-    "1b": replace(_8B, shape=Shape(16, 2048, 8192, 32, 8, 64, 128256), kv_cache_bytes=4 * 1024 * MIB),
+    "1b": replace(
+        _8B,
+        shape=Shape(16, 2048, 8192, 32, 8, 64, 128256),
+        mixture=replace(_GPT_OSS, layers=2),
+        kv_cache_bytes=4 * 1024 * MIB,
+    ),
     "tiny": Scale(
-        Shape(2, 32, 48, 2, 1, 16, 512),
+        Shape(1, 32, 48, 2, 1, 16, 512),
+        Shape(2, 32, 32, 2, 1, 16, 512, experts=2, top_k=1, window=8),
         interpreted=True,
         dtype=torch.float16,  # the interpreter's bfloat16 arithmetic is wrong
-        case_stride=16,
+        case_stride=24,
         repeats=1,
         launches=1,
         sweep_bytes=4096,
         product_size=32,
         rows=(3,),
+        routed_rows=(3,),
         sampled_rows=(2,),
         single_rows=((2, 32),),
         chunks=((16, 32),),
         streams=(2,),
         stream_prompt=5,
-        stream_answer=4,
+        stream_answer=3,
         long_prompts=(33,),
         kv_cache_bytes=MIB,
         slab_bytes=MIB,

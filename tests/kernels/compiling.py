@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -21,12 +22,17 @@ from triton.runtime.jit import JITFunction
 
 import kvferry_kernels.triton
 from kvferry_kernels import hicache
-from kvferry_kernels.interface import Attend, PagedKV, SamplingRows
+from kvferry_kernels.interface import Attend, Experts, PagedKV, Rope, Router, SamplingRows
 from kvferry_kernels.triton import TritonKernels
+from kvferry_kernels.triton.card import Card
 from tests.kernels.cases import make_batch
 
 META = torch.device("meta")
-TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
+TARGETS = {  # with the KiB of shared memory that one program may use
+    "sm_90": (GPUTarget("cuda", 90, 32), 227),
+    "sm_89": (GPUTarget("cuda", 89, 32), 99),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Compiled:
     assembly: str
 
 
+@cache
 def describe(kernel):
     if "ptx" in kernel.asm:
         assembly = kernel.asm["ptx"]
@@ -67,7 +74,7 @@ def compiling(target):
 
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_target=lambda: TARGETS[target],
+            get_current_target=lambda: TARGETS[target][0],
             get_current_device=lambda: target,  # Triton keeps one cache for each device
             get_current_stream=lambda device: 0,
         )
@@ -76,31 +83,64 @@ def compiling(target):
         yield launched
 
 
-def compile_model(
-    target, hidden, intermediate, vocabulary, heads, kv_heads, head_dim, *,
-    dtype=torch.bfloat16, page_size=16, activation="silu", window=0, chunk=0, sinks=False, single_rows=8, chunks=(500,),
-):  # fmt: skip
-    """Every kernel of one layer and of sampling, for a step of single rows and chunks."""
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
 
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device=META)
 
-    kernels = TritonKernels(META, dtype)
-    batch = make_batch([(0, 0, single_rows)], [(1, 0, rows) for rows in chunks], META)
-    rows = len(batch.seats)
-    arena = empty(100_000, 2, kv_heads * page_size * head_dim)
+def launch_rowwise(kernels, batch, hidden, intermediate, vocabulary, activation="silu"):
+    rows, dtype = len(batch.seats), kernels.dtype
+    x, logits = empty(rows, hidden, dtype=dtype), empty(rows, vocabulary, dtype=dtype)
+    kernels.rms_norm(x, empty(hidden), 1e-5, x)
+    kernels.add(x, x, 0.5)
+    kernels.gated(*empty(rows, 2 * intermediate, dtype=dtype).chunk(2, 1), activation)
+    kernels.soft_cap(logits, 30)
+
+
+def launch_sampling(kernels, batch, vocabulary):
+    rows, kinds = len(batch.seats), (torch.float32, torch.int32, torch.float32, torch.int64, torch.int32)
+    options = SamplingRows(*(empty(rows, dtype=kind) for kind in kinds))
+    kernels.sample(empty(rows, vocabulary, dtype=kernels.dtype), options)
+
+
+def attention_inputs(kernels, batch, heads, kv_heads, head_dim, page_size):
+    arena = empty(100_000, 2, kv_heads * page_size * head_dim, dtype=kernels.dtype)
     table = empty(256, 131072 // page_size, dtype=torch.int32)
+    qkv = empty(len(batch.seats), heads + 2 * kv_heads, head_dim, dtype=kernels.dtype)
     cache = PagedKV(*kernels.page_views(arena[:, 0], arena[:, 1], kv_heads, head_dim), table)
-    q, k, v = empty(rows, heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], 1)
-    attend = Attend(0.1, window, chunk, empty(heads, dtype=torch.float32) if sinks else None)
-    sampling = (torch.float32, torch.int32, torch.float32, torch.int64, torch.int32)
+    return *qkv.split([heads, kv_heads, kv_heads], 1), cache
+
+
+def launch_rope(kernels, batch, heads, kv_heads, head_dim):
+    q, k, v, cache = attention_inputs(kernels, batch, heads, kv_heads, head_dim, 16)
+    cos_sin = kernels.rotation(batch.positions, Rope(empty(head_dim // 2)))
+    kernels.rms_norm(q, empty(head_dim), 1e-5)
+    kernels.rotate(q, cos_sin)
+    kernels.rope_and_store(q, k, v, cos_sin, cache, batch)
+
+
+def launch_attention(kernels, batch, heads, kv_heads, head_dim, page_size=16, window=0, chunk=0, sinks=False):
+    q, _, _, cache = attention_inputs(kernels, batch, heads, kv_heads, head_dim, page_size)
+    kernels.attention(q, cache, batch, Attend(0.1, window, chunk, empty(heads) if sinks else None))
+
+
+def launch_experts(
+    kernels, batch, hidden, inner, count, top_k, activation="silu", *, bias=False, scaled=False, on_input=False
+):
+    def stack(outputs, inputs):
+        return kernels.pack(empty(count, outputs, inputs), empty(count, outputs) if bias else None)
+
+    experts = Experts(stack(2 * inner, hidden), stack(hidden, inner), activation, on_input)
+    router = Router(top_k, "sigmoid" if on_input else "softmax", empty(count) if scaled else None)
+    x, logits = (empty(len(batch.seats), size, dtype=kernels.dtype) for size in (hidden, count))
+    kernels.experts(x, experts, *kernels.route(logits, router))
+
+
+def compile_part(target, part, sizes, *, dtype=torch.bfloat16, single_rows=8, chunks=(500,), **options):
+    """What `launch_<part>` launches on a new backend, for a step of single rows and chunks."""
+    kernels = TritonKernels(META, dtype, Card(132, TARGETS[target][1]))
+    batch = make_batch([(0, 0, single_rows)], [(1, 0, rows) for rows in chunks], META)
     with compiling(target) as launched:
-        kernels.rms_norm(empty(rows, hidden), empty(hidden, dtype=torch.float32), 1e-5, empty(rows, hidden))
-        kernels.rms_norm(q, empty(head_dim, dtype=torch.float32), 1e-5)
-        kernels.rope_and_store(q, k, v, empty(131072, head_dim, dtype=torch.float32), cache, batch)
-        kernels.attention(q, cache, batch, attend)
-        kernels.gated(empty(rows, 2 * intermediate), activation)
-        kernels.sample(empty(rows, vocabulary), SamplingRows(*(empty(rows, dtype=kind) for kind in sampling)))
+        globals()[f"launch_{part}"](kernels, batch, *sizes, **options)
     return launched
 
 

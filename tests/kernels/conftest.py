@@ -10,18 +10,20 @@ from unittest.mock import patch
 
 import pytest
 
+from tests.kernels.interpreting import speed_up
 
-def _process(**environment):
+
+def _process(prepare=int, **environment):
     pytest.importorskip("triton", reason="Triton has no wheel for this platform")
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         with patch.dict(os.environ, environment, OMP_NUM_THREADS="1"):
-            pool.submit(int).result()  # starts the process, which takes the environment with it
+            pool.submit(prepare).result()  # starts the process, which takes the environment with it
         yield lambda function, *arguments, **options: pool.submit(function, *arguments, **options).result()
 
 
 @pytest.fixture(scope="session")
 def interpreter():
-    yield from _process(TRITON_INTERPRET="1")
+    yield from _process(speed_up, TRITON_INTERPRET="1")
 
 
 @pytest.fixture(scope="session")

@@ -25,9 +25,11 @@ def test_every_part_runs_offline_without_a_gpu(tmp_path):
         "the timings mean nothing",
         "ok     graphs that share memory",
         "attention, a chunk of 32",
+        "experts, 3 rows",
         "of a plain download",
         "ok     an answer after a handover matches transformers",
-        "ok     every whole page of 33 tokens crossed",
+        "ok     of 33 tokens, the 2 pages that decode can see crossed",
+        "ok     of 33 tokens, the 3 pages that decode can see crossed",  # with a window in one layer of two
     ):
         assert line in result.stdout
 

@@ -1,31 +1,53 @@
-"""Every Triton kernel, compiled for an H100 at the shapes of published models. Nothing here is run."""
+"""Every Triton kernel, compiled at the shapes of published models. Nothing here is run."""
 
 import re
 
 import pytest
 import torch
 
-H100_SHARED_BYTES = 227 * 1024  # a kernel that needs more still compiles, and fails only when it is launched
-H100_REGISTERS = 65536
+from kvferry_kernels.interface import ClampedSwiglu
+
+# A kernel that needs more still compiles, and fails only when it is launched.
+SHARED_KIB = {"sm_90": 227, "sm_89": 99, "gfx942": 64}
+NVIDIA_REGISTERS = 65536
 
 
-def shape(*sizes, **options):
-    names = ("hidden", "intermediate", "vocabulary", "heads", "kv_heads", "head_dim")
-    return dict(zip(names, sizes, strict=True)) | options
+def part(name, *sizes, **options):
+    """The arguments of `compiling.launch_<name>`."""
+    return {"part": name, "sizes": sizes, **options}
 
 
-LLAMA_8B = shape(4096, 14336, 128256, 32, 8, 128)
-MODELS = {
-    "Llama-3.1-8B": LLAMA_8B,
-    "Llama-3.1-8B in float32": LLAMA_8B | {"dtype": torch.float32},
-    "Llama-3.1-8B in float16 with large pages": LLAMA_8B | {"dtype": torch.float16, "page_size": 128},
-    "SmolLM2-135M": shape(576, 1536, 49152, 9, 3, 64),
-    "Qwen3-32B": shape(5120, 25600, 151936, 64, 8, 128),
-    "Llama-4-Scout": shape(5120, 16384, 202048, 40, 8, 128, chunk=8192),
-    "gpt-oss-20b": shape(2880, 2880, 201088, 64, 8, 64, window=128, sinks=True),
-    "gemma-4-26B-A4B sliding": shape(2816, 2112, 262144, 16, 8, 256, window=1024, activation="gelu_tanh"),
-    "gemma-4-26B-A4B global": shape(2816, 2112, 262144, 16, 2, 512, activation="gelu_tanh"),
+LLAMA_8B = {
+    "rowwise": part("rowwise", 4096, 14336, 128256),
+    "sampling": part("sampling", 128256),
+    "rope": part("rope", 32, 8, 128),
+    "attention": part("attention", 32, 8, 128),
 }
+PARTS = {
+    **{f"Llama-3.1-8B {name}": sizes for name, sizes in LLAMA_8B.items()},
+    "Llama-3.1-8B attention in float32": part("attention", 32, 8, 128, dtype=torch.float32),
+    "SmolLM2-135M rope in float32": part("rope", 9, 3, 64, dtype=torch.float32),
+    "SmolLM2-135M attention in float16 with large pages": part("attention", 9, 3, 64, 128, dtype=torch.float16),
+    "gpt-oss-20b attention": part("attention", 64, 8, 64, window=128, sinks=True),
+    "gpt-oss-20b experts": part("experts", 2880, 2880, 32, 4, ClampedSwiglu(1.702, 7), bias=True),
+    "Llama-4-Scout attention": part("attention", 40, 8, 128, chunk=8192),
+    "Llama-4-Scout experts": part("experts", 5120, 8192, 16, 1, on_input=True),
+    "Llama-4-Scout experts in float32": part("experts", 5120, 8192, 16, 1, on_input=True, dtype=torch.float32),
+    "gemma-3-27b rowwise": part("rowwise", 5376, 21504, 262208, "gelu_tanh"),
+    "gemma-3-27b sampling in float32": part("sampling", 262208, dtype=torch.float32),
+    "gemma-3-12b and gemma-4-26B-A4B sliding attention": part("attention", 16, 8, 256, window=1024),
+    "gemma-4-26B-A4B global rope": part("rope", 16, 2, 512),
+    "gemma-4-26B-A4B global attention": part("attention", 16, 2, 512),
+    "gemma-4-26B-A4B experts": part("experts", 2816, 704, 128, 8, "gelu_tanh", scaled=True),
+}
+EXPERTS = PARTS["gpt-oss-20b experts"]
+EVERY_KERNEL = [*LLAMA_8B.values(), EXPERTS]
+WITH_SMALLER_TILES = [
+    "Llama-3.1-8B attention",
+    "gemma-3-12b and gemma-4-26B-A4B sliding attention",
+    "gemma-4-26B-A4B global attention",
+    "gpt-oss-20b experts",
+]
 COPIES = {  # layers, bytes in a row, whether there are K and V, the type of the indices
     "Llama-3.1-8B's pages": (32, 32768, True, torch.int64),
     "one layer of SmolLM2-135M's pages": (1, 6144, True, torch.int32),
@@ -40,54 +62,62 @@ def call(name, *arguments, **options):
     return getattr(compiling, name)(*arguments, **options)
 
 
-def assert_fits_an_h100(kernel):
+def compiled(compiler, target, *parts, **step):
+    return [kernel for sizes in parts for kernel in compiler(call, "compile_part", target, **sizes, **step)]
+
+
+def assert_fits(kernel, target):
     assert kernel.spill_bytes == 0, kernel.name
-    assert kernel.shared_bytes <= H100_SHARED_BYTES, kernel.name
-    assert kernel.registers * kernel.threads <= H100_REGISTERS, kernel.name
+    assert kernel.shared_bytes <= SHARED_KIB[target] * 1024, kernel.name
+    assert target == "gfx942" or kernel.registers * kernel.threads <= NVIDIA_REGISTERS, kernel.name
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_a_models_kernels_fit_an_h100_without_spills(compiler, model):
-    for kernel in compiler(call, "compile_model", "sm_90", **MODELS[model]):
-        assert_fits_an_h100(kernel)
+@pytest.mark.parametrize(
+    ("target", "name"), [*(("sm_90", name) for name in PARTS), *(("sm_89", name) for name in WITH_SMALLER_TILES)]
+)
+def test_kernels_fit_the_card_without_spills(compiler, target, name):
+    for kernel in compiled(compiler, target, PARTS[name]):
+        assert_fits(kernel, target)
 
 
 @pytest.mark.parametrize("copy", COPIES)
 def test_copies_fit_an_h100_and_stream_16_bytes_at_a_time(compiler, copy):
     (kernel,) = compiler(call, "compile_copy", "sm_90", *COPIES[copy])
-    assert_fits_an_h100(kernel)
+    assert_fits(kernel, "sm_90")
     assert set(re.findall(r"st\.global\S*", kernel.assembly)) == {"st.global.cs.v4.b32"}
     streaming_loads = re.findall(r"ld\.global\S*evict_first\S*", kernel.assembly)
     assert streaming_loads
     assert all(load.endswith(".v4.b32") for load in streaming_loads)
 
 
-def test_no_kernel_is_left_out_of_these_checks(compiler):
-    launched = compiler(call, "compile_model", "sm_90", **LLAMA_8B)
-    launched += compiler(call, "compile_copy", "sm_90", *COPIES["Llama-3.1-8B's pages"])
-    assert {kernel.name for kernel in launched} == compiler(call, "kernel_names")
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_no_kernel_is_left_out_and_none_is_for_nvidia_alone(compiler, target):
+    launched = compiled(compiler, target, *EVERY_KERNEL)
+    launched += compiler(call, "compile_copy", target, *COPIES["Llama-3.1-8B's pages"])
+    assert {kernel.name for kernel in launched if target in kernel.assembly} == compiler(call, "kernel_names")
+    for kernel in launched:
+        assert_fits(kernel, target)
 
 
-def test_attention_uses_tensor_cores_and_loads_pages_ahead(compiler):
-    assembly = {kernel.name: kernel.assembly for kernel in compiler(call, "compile_model", "sm_90", **LLAMA_8B)}
-    assert "wgmma.mma_async" in assembly["chunks_kernel"]
-    assert "mma.sync" in assembly["single_rows_kernel"]
-    for name in ("chunks_kernel", "single_rows_kernel"):
-        assert "cp.async.cg.shared.global" in assembly[name]
+def test_products_use_tensor_cores_and_load_ahead(compiler):
+    single_rows, _, chunks, _, _, *products, _ = compiled(compiler, "sm_90", LLAMA_8B["attention"], EXPERTS)
+    for kernels, instruction in (([single_rows, *products[:2]], "mma.sync"), ([chunks, *products[2:]], "wgmma.mma")):
+        for kernel in kernels:
+            assert instruction in kernel.assembly, kernel.name
+            assert "cp.async.cg.shared.global" in kernel.assembly, kernel.name
 
 
-def test_a_step_of_a_new_size_compiles_nothing_new(compiler):
-    def binaries(name, *arguments, **options):
-        return [kernel.key for kernel in compiler(call, name, "sm_90", *arguments, **options)]
-
-    first = binaries("compile_model", **LLAMA_8B, single_rows=1, chunks=(1,))
-    assert first == binaries("compile_model", **LLAMA_8B, single_rows=256, chunks=(16,) * 16)
-    assert first == binaries("compile_model", **LLAMA_8B, single_rows=3, chunks=(8000, 7))
-    pages = COPIES["Llama-3.1-8B's pages"]
-    assert binaries("compile_copy", *pages, count=1) == binaries("compile_copy", *pages, count=16)
+def test_rotations_avoid_the_fast_sine_which_is_wrong_at_large_angles(compiler):
+    (rotation,) = (k for k in compiled(compiler, "sm_90", LLAMA_8B["rope"]) if k.name == "rotation_kernel")
+    assert not re.search(r"(sin|cos)\.approx", rotation.assembly)
 
 
-def test_the_kernels_hold_nothing_that_only_nvidia_can_compile(compiler):
-    launched = compiler(call, "compile_model", "gfx942", **MODELS["SmolLM2-135M"])
-    launched += compiler(call, "compile_copy", "gfx942", *COPIES["Llama-3.1-8B's pages"])
-    assert {kernel.name for kernel in launched if "gfx942" in kernel.assembly} == compiler(call, "kernel_names")
+def test_the_first_step_compiles_all_that_a_step_of_any_size_needs(compiler):
+    def binaries(**step):
+        return {kernel.key for kernel in compiled(compiler, "sm_90", *EVERY_KERNEL, **step)}
+
+    first = binaries(single_rows=1, chunks=(1,))
+    assert first == binaries(single_rows=256, chunks=(16,) * 16)
+    assert first == binaries(single_rows=3, chunks=(8000, 7))
+    few, many = (compiler(call, "compile_copy", "sm_90", *COPIES["Llama-3.1-8B's pages"], count=n) for n in (1, 16))
+    assert few == many

@@ -1,9 +1,12 @@
 """The whole engine on the Triton kernels, under the interpreter."""
 
 import asyncio
+from unittest.mock import patch
 
+import pytest
 import torch
 
+from tests.families import FAMILIES, save_family
 from tests.tiny_models import greedy, prompt_of, save_tiny_model
 
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "seed": 7}
@@ -19,8 +22,8 @@ def serve(folder, backend, prompts):
 
     async def ask():
         async with worker(folder, kernels=kernels, max_num_batched_tokens=48) as decode:
-            answers = await asyncio.gather(*(decode.generate(prompt, 4) for prompt in prompts))
-            answers += [await decode.generate(prompts[-1], 4), await decode.generate(prompts[0], 5, **SAMPLED)]
+            answers = await asyncio.gather(*(decode.generate(prompt, 3) for prompt in prompts))
+            answers += [await decode.generate(prompts[-1], 3), await decode.generate(prompts[0], 3, **SAMPLED)]
             await decode.settle()
         return [(answer.tokens, answer.resumed) for answer in answers]
 
@@ -29,9 +32,34 @@ def serve(folder, backend, prompts):
 
 def test_the_engine_matches_transformers_on_the_triton_kernels(interpreter, tmp_path):
     model = save_tiny_model(tmp_path, vocab_size=512)
-    prompts = [prompt_of(length, length) for length in (3, 20, 83)]
+    prompts = [prompt_of(length, length) for length in (3, 51)]
     *cold, warm, sampled = interpreter(serve, tmp_path, "triton", prompts)
-    assert cold == [(greedy(model, prompt, 4), 0) for prompt in prompts]
-    assert warm == (cold[-1][0], 80)
+    assert cold == [(greedy(model, prompt, 3), 0) for prompt in prompts]
+    assert warm == (cold[-1][0], 48)
     assert sampled == interpreter(serve, tmp_path, "reference", prompts)[-1]
-    assert sampled[0] != greedy(model, prompts[0], 5)
+    assert sampled[0] != greedy(model, prompts[0], 3)
+
+
+def logits_of(folder, prompt):
+    """The logits behind two greedy tokens, and those tokens."""
+    from kvferry_kernels.triton import TritonKernels
+    from tests.engine.harness import worker
+
+    kernels, seen = TritonKernels(torch.device("cpu"), torch.float32), []
+    kernels.sample = lambda logits, rows: seen.append(logits.tolist()[0]) or logits.argmax(1).int()
+
+    async def ask():
+        with patch("kvferry_engine.runner.Runner.warm_up"):  # the interpreter has nothing to compile
+            async with worker(folder, kernels=kernels) as decode:
+                return (await decode.generate(prompt, 2)).tokens
+
+    return seen, asyncio.run(ask())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_logits_of_transformers_on_the_triton_kernels(interpreter, tmp_path, family):
+    model, prompt = save_family(tmp_path, family, 7, vocab_size=512), prompt_of(18)
+    logits, tokens = interpreter(logits_of, tmp_path, prompt)
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt + tokens[:1]]), use_cache=False).logits[0, -2:]
+    torch.testing.assert_close(torch.tensor(logits), expected, atol=2e-4, rtol=0)

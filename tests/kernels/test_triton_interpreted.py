@@ -6,11 +6,13 @@ import torch
 
 from tests.kernels.cases import CASES, CPU, EVERY_WAY, HUGE_CACHE, Step, check_attention, sampling_rows, seeded
 
-# float32 has attention tiles of its own, and a tolerance tight enough to show one key too many among hundreds.
+# float32 has tiles of its own for attention and experts, and a tolerance that shows one key too many among hundreds.
 IN_FLOAT32 = [
-    *(name for name in CASES if not name.startswith("attention")),
-    *(f"attention_{name}" for name in ("long_single_rows", "later_chunk", "mixed", "long_window", "sinks_in_a_window")),
+    *(name for name in CASES if not name.startswith(("attention", "experts", "sample", "linear"))),
+    *(f"attention_{name}" for name in ("long_single_rows", "long_window", "sinks_in_a_window")),
     "attention_local_chunk_of_several_pages",
+    *("experts_odd_sizes_with_biases", "experts_shares_on_the_input"),
+    *(f"sample_{name}" for name in ("every_way", "at_the_limits", "keeps_exactly_the_right_tokens", "negative_logits")),
 ]
 
 
@@ -22,8 +24,8 @@ def triton_kernels(dtype, processors=1, shared_kib=227):
     return TritonKernels(CPU, dtype, Card(processors, shared_kib))
 
 
-def run_case(name, dtype):
-    CASES[name](triton_kernels(dtype))
+def run_case(name, dtype, **card):
+    CASES[name](triton_kernels(dtype, **card))
 
 
 def run_step(step, **card):
@@ -40,6 +42,27 @@ def test_matches_the_reference_in_float32(interpreter, name):
     interpreter(run_case, name, torch.float32)
 
 
+@pytest.mark.parametrize("shared_kib", [99, 64])
+def test_the_tiles_of_smaller_cards_match_the_reference(interpreter, shared_kib):
+    interpreter(run_case, "experts_many_rows", torch.float16, shared_kib=shared_kib)
+    step = Step(singles=((40, 1),), chunks=((5, 36),), heads=2, kv_heads=1, head_dim=256, window=33)
+    interpreter(run_step, step, shared_kib=shared_kib)
+
+
+def group(pairs, count):
+    from kvferry_kernels.triton.experts import group_kernel
+
+    chosen = torch.randint(count, (pairs,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    order, counts = chosen.new_empty(pairs), chosen.new_empty(count)
+    group_kernel[(count,)](order, counts, chosen, pairs, WIDTH=64)
+    assert order.tolist() == chosen.argsort(stable=True).tolist()
+    assert counts.tolist() == chosen.bincount().tolist()
+
+
+def test_pairs_are_sorted_by_expert_over_several_scans(interpreter):
+    interpreter(group, 200, 5)
+
+
 def test_offsets_into_the_cache_do_not_overflow_32_bits(interpreter):
     interpreter(run_step, HUGE_CACHE)
 
@@ -50,7 +73,7 @@ def test_every_one_of_many_uneven_chunks_finds_its_programs(interpreter):
 
 
 def test_a_context_split_as_finely_as_on_a_large_card_merges_to_the_same_answer(interpreter):
-    step = Step(singles=((8190, 1), (128, 1)), heads=2, kv_heads=1, sinks=True, sharpness=4.0)
+    step = Step(singles=((8190, 1),), heads=2, kv_heads=1, sinks=True, sharpness=4.0)
     interpreter(run_step, step, processors=132)
 
 

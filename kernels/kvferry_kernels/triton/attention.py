@@ -33,8 +33,8 @@ class Tiles(NamedTuple):
 # For 16-bit KV, by padded head size and then by the card's shared memory. They were chosen to fit, not by timing.
 _CHUNK_TILES = {
     64: {99: Tiles(128, 64, 8, 5), 0: Tiles(128, 64, 8, 2)},
-    128: {99: Tiles(128, 64, 8, 5), 0: Tiles(128, 32, 8, 2)},
-    256: {163: Tiles(128, 32, 8, 3), 99: Tiles(64, 32, 8, 3), 0: Tiles(64, 32, 8, 1)},
+    128: {227: Tiles(128, 64, 8, 5), 99: Tiles(128, 32, 8, 5), 0: Tiles(128, 32, 8, 2)},
+    256: {227: Tiles(128, 32, 8, 3), 99: Tiles(64, 32, 8, 3), 0: Tiles(64, 32, 8, 1)},
     512: {99: Tiles(32, 32, 8, 3), 0: Tiles(32, 16, 8, 1)},
 }
 _SINGLE_TILES = {
