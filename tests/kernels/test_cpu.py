@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvferry_kernels.cpu import CpuKernels
-from kvferry_kernels.interface import PagedKV
+from kvferry_kernels.interface import Experts, PagedKV, Router
 from kvferry_kernels.reference import ReferenceKernels
 from tests.kernels import cases
 from tests.kernels.cases import CASES, CPU, Step, ints
@@ -60,6 +60,41 @@ def test_attention_takes_any_step_on_any_number_of_cores(kernels, monkeypatch, s
         sinks=choose.random() < 0.3,
     )
     cases.check_attention(kernels, step)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_experts_take_any_shape_on_any_number_of_cores(kernels, monkeypatch, seed):
+    choose = random.Random(seed)
+    monkeypatch.setattr(kernels, "cores", choose.choice([1, 2, 7, 64]))
+    rows, hidden, inner = choose.choice([1, 5, 90]), choose.choice([9, 48, 1500]), choose.choice([3, 64, 100, 215])
+    experts = choose.randint(1, 6)
+    options = {"bias": choose.random() < 0.5, "on_input": choose.random() < 0.3}
+    cases.check_experts(kernels, rows, hidden, inner, experts, choose.randint(1, experts), **options)
+
+
+def mixture_on(backend, count=6, hidden=40, inner=24):
+    """Packed from transposed views, as some checkpoints store experts."""
+    torch.manual_seed(0)
+    stacks = torch.randn(count, hidden, 2 * inner).mT * 0.2, torch.randn(count, inner, hidden).mT * 0.2
+    experts = Experts(*map(backend.pack, stacks), "silu")
+    return lambda x, logits: backend.experts(x, experts, *backend.route(logits, Router(3, "softmax")))
+
+
+def test_one_recording_of_experts_serves_every_routing(kernels):
+    x, logits, reference = torch.randn(9, 40), torch.zeros(9, 6), mixture_on(ReferenceKernels(CPU, torch.float32))
+    replay = kernels.capture(functools.partial(mixture_on(kernels), x, logits))
+    for routing in (torch.randn(9, 6), torch.arange(6), torch.randn(9, 6), -torch.arange(6)):
+        logits[:] = routing
+        cases.assert_close(replay(), reference(x, logits))
+
+
+def test_experts_give_a_row_the_same_bits_in_any_batch_on_any_number_of_cores(monkeypatch):
+    kernels = kernels_for(torch.bfloat16)
+    mixture, x, logits = mixture_on(kernels, inner=200), torch.randn(50, 40), torch.randn(50, 6)
+    whole = mixture(x, logits)
+    for rows in range(14):
+        monkeypatch.setattr(kernels, "cores", 1 + rows)
+        assert torch.equal(mixture(x[:rows], logits[:rows]), whole[:rows])
 
 
 def test_sampling_matches_the_reference_on_many_random_settings(kernels):
@@ -118,6 +153,22 @@ def test_layers_and_passes_share_a_few_buffers(kernels):
     assert len(held) == 3 and len(network.addresses) <= 4
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, 8:], lambda x: x.view(3, 4, 8)[:, 1:3].flatten(1), lambda x: x.split_with_sizes((8, 24), 1)[1]],
+    ids=["slice", "heads", "split"],
+)
+def test_a_view_keeps_its_result_from_being_overwritten(kernels, view):
+    x = torch.randn(3, 32)
+
+    def forward():
+        kept = view(kernels.add(x, None, 2.0))
+        others = [kernels.add(x, None, 0.0) for _ in range(20)]
+        return kernels.add(kept, view(others[-1]))
+
+    assert torch.equal(kernels.run(forward), view(x * 2))
+
+
 def test_a_tape_keeps_its_inputs_alive(kernels):
     replay = kernels.capture(lambda: kernels.embed(ints([1] * 500), kernels.pack(torch.eye(16))))
     gc.collect()
@@ -157,5 +208,9 @@ def test_tensors_that_a_routine_would_misread_are_refused(kernels):
     with pytest.raises(ValueError, match="page_views"):
         batch = cases.make_batch([(0, 0, 1)], [], CPU)
         kernels.attention(torch.ones(1, 1, 16), PagedKV(pages, pages, ints([[0]])), batch, cases.Attend(1.0))
+    with pytest.raises(ValueError, match="not experts for rows of 16"):
+        kernels.experts(torch.ones(1, 16), Experts(weight, weight, "silu"), ints([[0]]), torch.ones(1, 1))
+    with pytest.raises(ValueError, match="takes 5 experts"):
+        kernels.route(torch.ones(1, 4), Router(5, "softmax"))
     with pytest.raises(ValueError, match="float64"):
         CpuKernels(CPU, torch.float64)

@@ -52,7 +52,7 @@ def most_block_rows(inputs: int) -> int:
 
 
 def count_parts(cores: int, rows: int, inputs: int, outputs: int) -> int:
-    """Into how many tasks to cut the outputs of a block of rows."""
+    """Into how many tasks to cut the outputs of a block of rows: a multiple of `cores`, if there are tiles enough."""
     parts = -(-max(rows, _MEMORY_BOUND_ROWS) * inputs * outputs // _TASK_PRODUCTS)
     return min(parts + -parts % cores, -(-outputs // (LANES * TILE_VECTORS)))
 

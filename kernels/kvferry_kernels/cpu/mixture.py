@@ -7,6 +7,7 @@ chose them, so its result depends neither on its batch nor on the threads.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ class _Groups(NamedTuple):
     experts: Ints  # [groups]
     starts: Ints  # [groups + 1]: each one's first place in the sorted order. Those that no row needs are empty.
     places: Ints  # [rows, top_k]: where each choice is in that order
-    count: int
+    most: int
     top_k: int
 
 
@@ -103,7 +104,7 @@ def _sort(task: int, workspace: Floats, groups: _Groups, chosen: _IntRows, exper
         if tally[expert]:
             groups.experts[group], groups.starts[group] = expert, place
             tally[expert], place, group = place, place + tally[expert], group + 1
-    for rest in range(group, groups.count + 1):
+    for rest in range(group, groups.most + 1):
         groups.starts[rest] = place
     for row in range(rows):
         for rank in range(groups.top_k):
@@ -196,18 +197,20 @@ def experts(tape: Tape, x: Tensor, experts: Experts[PackedWeight], chosen: Tenso
     if not rows:
         return out
     most = min(count, choices)
-    groups = _Groups(*tape.empty(2 * most + 1 + choices, dtype=_INT32).tensor_split((most, 2 * most + 1)), most, top_k)
+    owners, starts, places = tape.empty(2 * most + 1 + choices, dtype=_INT32).tensor_split((most, 2 * most + 1))
+    groups = _Groups(owners, starts, places, most, top_k)
     # The experts' outputs overwrite their inputs.
     wide, gated = rows_of(tape.empty(choices, hidden + -hidden % LANES)), rows_of(tape.empty(choices, inner))
     before, after = (rows_of(shares), (None, 0)) if experts.shares_scale_input else ((None, 0), rows_of(shares))
     tasks, each = split_work(rows, top_k * hidden, TASK_ELEMENTS)
     gate = gate_of(experts.activation)
+    sharing = tape.cores // math.gcd(tape.cores, top_k)  # Even one row's groups then give each core as many tasks.
 
     tape.add(_sort, 1, groups, rows_of(chosen), count, rows)
     tape.add(_spread, tasks, wide, rows_of(x), before, groups, hidden, rows, each)
     for target, source, stack, size in ((gated, wide, gate_up, inner), (wide, gated, down, hidden)):
         block_rows = max(1, min(most_block_rows(stack.inputs), _GATE_FLOATS // (size + 2 * LANES)))
-        parts = count_parts(tape.cores, min(block_rows, choices // most), stack.inputs * stack.outputs // size, size)
+        parts = count_parts(sharing, min(block_rows, choices // most), stack.inputs * stack.outputs // size, size)
         tape.add(_project, most * parts, target, source, stack, groups, gate, size, block_rows, parts)
     tape.add(_sum, tasks, rows_of(out), wide, after, groups, hidden, rows, each)
     return out
