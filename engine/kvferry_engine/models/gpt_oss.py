@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import torch
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from kvferry_engine.models.attention import Attention
@@ -30,12 +30,13 @@ def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
 def _mixture(weights: Weights, config: PreTrainedConfig) -> Mixture:
     count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
     pack, stack = weights.kernels.pack, (weights / "experts").tensor
-    order = torch.arange(2 * inner).view(inner, 2).T.flatten()  # the checkpoint alternates gate and up
+
+    def gate_then_up(name: str, *shape: int) -> Tensor:
+        """The checkpoint alternates the two along its last dimension."""
+        return stack(name, *shape, 2 * inner).unflatten(-1, (inner, 2)).mT.flatten(-2)
+
     experts = Experts(
-        pack(
-            stack("gate_up_proj", count, hidden, 2 * inner).mT[:, order],
-            stack("gate_up_proj_bias", count, 2 * inner)[:, order],
-        ),
+        pack(gate_then_up("gate_up_proj", count, hidden).mT, gate_then_up("gate_up_proj_bias", count)),
         pack(stack("down_proj", count, inner, hidden).mT, stack("down_proj_bias", count, hidden)),
         ClampedSwiglu(getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)),
     )
