@@ -44,6 +44,7 @@ async def _check_answers(bench: Bench, folder: Path) -> None:
     torch.manual_seed(0)
     model_type, fields = family_config("gpt-oss", 24)
     sizes = {"vocab_size": 512, "num_local_experts": bench.scale.mixture.experts, "num_key_value_heads": 1}
+    fields |= {"swiglu_limit": 7.0}  # transformers 5.17 applies this limit whatever the config says
     config = AutoConfig.for_model(model_type, **TINY | fields | sizes)
     model = AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(folder)

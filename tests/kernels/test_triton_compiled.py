@@ -67,7 +67,8 @@ def compiled(compiler, target, *parts, **step):
 
 
 def assert_fits(kernel, target):
-    assert kernel.spill_bytes == 0, kernel.name
+    # CUDA's exact sine has an array of seven words, which older assemblers keep in the stack frame.
+    assert kernel.spill_bytes in ((0, 32) if kernel.name == "rotation_kernel" else (0,)), kernel.name
     assert kernel.shared_bytes <= SHARED_KIB[target] * 1024, kernel.name
     assert target == "gfx942" or kernel.registers * kernel.threads <= NVIDIA_REGISTERS, kernel.name
 
