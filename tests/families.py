@@ -74,4 +74,7 @@ def window_field(family):
 
 def save_family(folder, family, window, **overrides):
     model_type, config = family_config(family, window)
-    return save_tiny_model(folder, model_type, **config | overrides)
+    model = save_tiny_model(folder, model_type, **config | overrides)
+    for layer in model.model.layers if model_type == "gpt_oss" else ():
+        layer.mlp.experts.limit = model.config.swiglu_limit  # transformers 5.17 ignores the field
+    return model
