@@ -56,7 +56,7 @@ class Pool:
         return self.blocks - len(self._free)
 
     def page_ids(self) -> Iterator[bytes]:
-        return (page_id(key, group) for group, cached in enumerate(self._cached) for key in cached)
+        return (page_id(key, group) for group, cached in enumerate(self._cached) for key in list(cached))
 
     def allocate(self, group: int) -> Page:
         """A blank page, which the caller must `hold` at once."""

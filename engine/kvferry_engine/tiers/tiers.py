@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import chain, takewhile
+from itertools import chain, repeat, takewhile
 from typing import NamedTuple
 
 from kvferry_engine.cache.pool import Page, Pool
@@ -51,10 +51,10 @@ class Tiers:
         return self.tier(key, group) is not None
 
     def snapshot(self) -> Iterator[tuple[bytes, Tier]]:
-        tiers: dict[bytes, Tier] = dict.fromkeys(self.disk.pages if self.disk else (), "disk")
-        tiers.update(dict.fromkeys(self.slab.pool.page_ids(), "host"))
-        tiers.update(dict.fromkeys(self.device.page_ids(), "device"))
-        return iter(tiers.items())
+        """Slowest tier first, so that a page's last mention is its fastest. Tiers may change while this is read."""
+        yield from zip(list(self.disk.pages if self.disk else ()), repeat("disk"))
+        yield from zip(self.slab.pool.page_ids(), repeat("host"))
+        yield from zip(self.device.page_ids(), repeat("device"))
 
     def load(self, target: Page, source: Page) -> None:
         """Have the next `flush` copy a slab page to a device page, which counts as cached from now on."""
