@@ -1,6 +1,6 @@
 """Counts what a fleet computes and moves for a chat's second turn, and for a burst: `python -m benchmarks.reuse`.
 
-Every figure is a difference of the workers' own counters, so none depends on how fast the machine is.
+Every figure is a difference of the workers' own counters, summed over the fleet.
 """
 
 from __future__ import annotations
