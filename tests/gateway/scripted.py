@@ -16,7 +16,6 @@ from kvferry_protocol.messages import (
     Generate,
     Output,
     Started,
-    Status,
     Tokens,
 )
 from kvferry_protocol.reach import Full

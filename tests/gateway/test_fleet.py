@@ -1,6 +1,6 @@
 import asyncio
-from collections import Counter
 import socket
+from collections import Counter
 
 import msgspec
 import pytest

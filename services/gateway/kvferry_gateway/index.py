@@ -70,16 +70,18 @@ class Index:
 
     def _run_lengths(self, names: Records) -> Records:
         """How many of these pages, from the first, each worker has. Each round narrows that down to one stride."""
-        probes = max(_LEAST_PROBES, _ROUND_PROBES // len(self._workers))
         lengths = np.zeros(len(self._workers), np.int64)
-        span = len(names)
-        while span:
+        holders = self.tables.places(slice(None), names[:1]).ravel().nonzero()[0]
+        probes = max(_LEAST_PROBES, _ROUND_PROBES // max(len(holders), 1))
+        found, span = np.ones(len(holders), np.int64), len(names) - 1
+        while span and len(holders):
             stride = -(-(span + 1) // (probes + 1))
-            wanted = lengths[:, None] + np.arange(stride - 1, span, stride)
-            held = self.tables.places(slice(None), names.take(wanted, mode="clip")) != 0
-            lengths += stride * np.logical_and.accumulate(held, axis=1).sum(axis=1)
+            wanted = found[:, None] + np.arange(stride - 1, span, stride)
+            held = self.tables.places(holders, names.take(wanted, mode="clip")) != 0
+            found += stride * np.logical_and.accumulate(held, axis=1).sum(axis=1)
             span = stride - 1
-        return np.minimum(lengths, len(names))
+        lengths[holders] = np.minimum(found, len(names))
+        return lengths
 
     def _with_windows(self, points: Records, heads: Records, local: list[int]) -> Records:
         """Move each point back to where every group that looks back only so far has its pages."""

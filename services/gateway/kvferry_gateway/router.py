@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -17,6 +18,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from kvferry_gateway.index import Index
+from kvferry_gateway.pressure import Pressure
 from kvferry_gateway.routing import Disaggregate, Prompt, Workers, choose
 from kvferry_protocol.messages import Announce, Status
 from kvferry_protocol.reach import needed_pages
@@ -33,7 +35,6 @@ _TOKENS_PER_SECOND, _STEP_SECONDS, _SEATS, _CAPACITY_PAGES = 1000.0, 0.02, 256, 
 _FIELDS = np.dtype(
     [(name, bool) for name in ("decodes", "transfers", "listed")]
     + [(name, np.int64) for name in ("seed", "max_model_len", "seats", "queued_tokens", "requests", "turn")]
-    + [(name, float) for name in ("capacity_tokens", "pressure")]
     + [("measured", float, 4)],  # seconds for a token, a step, a peer's byte and a disk's byte
     align=True,
 )
@@ -48,6 +49,7 @@ class Booking:
     prompt_tokens: int
     compute_tokens: int
     first_new: bytes | None  # the first page that the worker gains by it, unless by a handover
+    last_shared: bytes | None  # the page after which the request resumes
     queued: bool = True
 
 
@@ -78,11 +80,12 @@ class Member:
         self._foreign_requests = self._foreign_queued_tokens = 0
 
     def report(self, status: Status) -> None:
+        pressure, number = self._router.pressure, self.index.number
         if self.status is NO_STATUS:
-            capacity_bytes = sum(self.announce.capacity_bytes.values())
-            self.set("pressure", sum(status.cached_bytes.values()) / capacity_bytes if capacity_bytes else 0)
+            pressure.found(number, _written_tokens(status))
         elif (written := _written_tokens(status) - _written_tokens(self.status)) > 0:
-            self._router.press(self, written)
+            pressure.reused(number, _reused_tokens(status) - _reused_tokens(self.status))
+            pressure.wrote(number, written)
         self.status = status
         self._foreign_queued_tokens = max(0, status.queued_tokens - self.own_queued_tokens)
         self._foreign_requests = max(0, status.running + status.waiting - self._own_requests)
@@ -92,15 +95,16 @@ class Member:
         self.set("measured", (token, status.step_seconds or _STEP_SECONDS, peer, disk))
         self._router.rates = None
 
-    def book(self, keys: Sequence[bytes], prompt_tokens: int, compute_tokens: int, first_new: bytes | None) -> Booking:
-        booking = Booking(self, keys, prompt_tokens, compute_tokens, first_new)
+    def book(self, booking: Booking) -> Booking:
         self._own_requests += 1
-        self.own_queued_tokens += prompt_tokens
-        self._own_compute_tokens += compute_tokens
+        self.own_queued_tokens += booking.prompt_tokens
+        self._own_compute_tokens += booking.compute_tokens
         self._set_load()
         self.set("turn", next(self._router.turns))
-        if first_new:
-            self._router.coming.setdefault(first_new, []).append(booking)
+        if booking.first_new:
+            self._router.coming.setdefault(booking.first_new, []).append(booking)
+        if booking.last_shared:
+            self._router.sharers[booking.last_shared] += 1
         return booking
 
     def dequeue(self, booking: Booking, *, computed: bool) -> None:
@@ -123,6 +127,8 @@ class Member:
         self.dequeue(booking, computed=False)
         self._own_requests -= 1
         self._set_load()
+        if booking.last_shared and (sharers := self._router.sharers.pop(booking.last_shared) - 1):
+            self._router.sharers[booking.last_shared] = sharers
 
     def set(self, field: str, value: object) -> None:
         if self.index.number >= 0:
@@ -139,9 +145,11 @@ class Router:
         self.members: list[Member] = []
         self.page_size = announce.page_size
         self.index = Index(announce.reaches, announce.page_size)
+        self.pressure = Pressure()
         self.table = np.zeros(0, _FIELDS)  # a row for each member
         self.rates: np.ndarray | None = None  # worked out from the table when they are next needed
         self.coming: dict[bytes, list[Booking]] = {}  # by first new page
+        self.sharers: Counter[bytes] = Counter()  # by last shared page
         self.turns = count(1)
         self._page_bytes = announce.page_bytes
         self._round_robin = policy == "round-robin"
@@ -149,6 +157,7 @@ class Router:
     def add(self, announce: Announce) -> Member:
         member = Member(self, announce)
         self.members.append(member)
+        self.pressure.add(member.capacity_tokens)
         self.table = np.append(self.table, np.zeros(1, _FIELDS))
         for field, value in {
             "decodes": announce.role == "decode",
@@ -157,7 +166,6 @@ class Router:
             "seed": _number(sha256(announce.worker_id.encode()).digest()),
             "max_model_len": announce.max_model_len,
             "seats": announce.seats or _SEATS,
-            "capacity_tokens": member.capacity_tokens,
         }.items():
             member.set(field, value)
         member.report(NO_STATUS)
@@ -166,12 +174,8 @@ class Router:
     def remove(self, member: Member) -> None:
         self.table, self.rates = np.delete(self.table, member.index.number), None
         self.members.remove(member)
+        self.pressure.remove(member.index.number)
         self.index.remove(member.index)
-
-    def press(self, member: Member, tokens: int) -> None:
-        """Pressure is the share of a cache that was written lately, where lately is one turnover of the whole fleet."""
-        self.table["pressure"] *= math.exp(-tokens / self.table["capacity_tokens"].sum())
-        self.table["pressure"][member.index.number] += tokens / member.capacity_tokens
 
     def route(self, keys: Sequence[bytes], tokens: int, max_tokens: int, disaggregate: Disaggregate) -> Route | None:
         """`keys` are those of all but the last of a prompt's `tokens`. None if no worker could answer it."""
@@ -181,13 +185,15 @@ class Router:
             return None
         fills = self._eligible(~table["decodes"] & table["transfers"] & (table["max_model_len"] >= tokens))
         held = self.index.match(keys)
-        coming = self._coming_pages(keys)
+        coming, most = self._coming_pages(keys), int(held.pages.max())
         # Requests that share a new prefix share its first page, whichever gateways they come through.
-        prefix = _number(keys[min(held.pages.max(), len(keys) - 1)]) if keys else tokens
+        prefix = _number(keys[min(most, len(keys) - 1)]) if keys else tokens
         lot = ((table["seed"] ^ prefix) * 0x2545F4914F6CDD1D >> 40 & 0xFFFFFF) / 2**24
-        loads = table["queued_tokens"], table["requests"], table["seats"], table["pressure"]
+        pressure = self.pressure.of(tokens - self.page_size * most)
+        loads = table["queued_tokens"], table["requests"], table["seats"], *pressure
         workers = Workers(decodes, fills, table["transfers"], held, coming, *loads, lot, *self._rates())
-        prompt = Prompt(tokens, self.page_size, self._mean_page_bytes(len(keys)), max_tokens)
+        sharers = self.sharers[keys[most - 1]] if most else 0
+        prompt = Prompt(tokens, self.page_size, self._mean_page_bytes(len(keys)), max_tokens, sharers)
         plan = choose(prompt, workers, disaggregate, peer_fetch=not self._round_robin)
 
         computer = plan.decode if plan.prefill is None else plan.prefill
@@ -198,12 +204,17 @@ class Router:
     def book(self, route: Route, keys: Sequence[bytes], tokens: int) -> tuple[Booking, Booking | None]:
         """Count a request against its decode and prefill workers, so that the next is routed with it in mind."""
         first_new = keys[route.own_pages] if route.own_pages < len(keys) else None
+        last_shared = keys[route.resume_pages - 1] if route.resume_pages else None
         uncached = tokens - route.resume_pages * self.page_size
-        if not route.prefill:
-            return route.decode.book(keys, tokens, uncached, first_new), None
+        decode, prefill = route.decode, route.prefill
+        if not prefill:
+            return decode.book(Booking(decode, keys, tokens, uncached, first_new, last_shared)), None
         # Nobody follows a handover: a follower could reach decode first, and would then compute the prefix again.
         tail = tokens - len(keys) * self.page_size
-        return route.decode.book(keys, tokens, tail, None), route.prefill.book(keys, tokens, uncached - tail, first_new)
+        return (
+            decode.book(Booking(decode, keys, tokens, tail, None, last_shared)),
+            prefill.book(Booking(prefill, keys, tokens, uncached - tail, first_new, None)),
+        )
 
     def _eligible(self, able: np.ndarray) -> np.ndarray:
         listed = able & self.table["listed"]
@@ -237,6 +248,12 @@ class Router:
 
 def _written_tokens(status: Status) -> int:
     return status.prompt_tokens_computed + status.generation_tokens + status.prompt_tokens_by_source.get("peer", 0)
+
+
+def _reused_tokens(status: Status) -> int:
+    return sum(
+        tokens for origin, tokens in status.prompt_tokens_by_source.items() if origin not in ("peer", "computed")
+    )
 
 
 def _shared_pages(keys: Sequence[bytes], others: Sequence[bytes]) -> int:

@@ -19,11 +19,12 @@ Disaggregate = Literal["auto", "always", "never"]
 # and the prefix can be fetched by anyone once it is there.
 RECOMPUTE_WEIGHT = 3
 BURST_WEIGHT = 16
-# A token that enters a full cache evicts another, and a second copy adds nothing in return. In tokens computed:
-EVICT_WEIGHT = 1.0
-COPY_WEIGHT = 0.25
-# Caches whose pressures differ by less than this are chosen between by lot.
+# A second copy adds nothing to the fleet's cache, so it costs all that it evicts, and this much besides.
+# The requests that use a prefix at once share that cost, which is what makes a hot prefix spread.
+COPY_WEIGHT = 0.5
+# Pressures closer than the first are chosen between by lot. The second bounds the queue that pressure can cause.
 LOT_PRESSURE = 0.1
+MOST_PRESSURE = 4
 # An answer's length is not known, and `max_tokens` is usually far above it.
 ANSWER_TOKENS = 128
 # A handover adds a step at prefill, a wait for the steps in flight at decode, and some round trips.
@@ -37,6 +38,7 @@ class Prompt(NamedTuple):
     page_size: int
     page_bytes: float  # over all groups, and on average, since a window needs only its last pages
     max_tokens: int
+    sharers: int  # unfinished requests that resumed where this one best can
 
 
 class Workers(NamedTuple):
@@ -50,7 +52,8 @@ class Workers(NamedTuple):
     queued_tokens: ndarray
     requests: ndarray
     seats: ndarray
-    pressure: ndarray  # how fast its cache turns over: 0 if it is empty, and 1 on average in a full fleet
+    evicting: ndarray  # for each new token, in tokens computed: the worth of what it evicts
+    overwork: ndarray  # likewise, a charge for having done more than others lately
     lot: ndarray  # from 0 to 1, drawn from the prefix and the worker's id, and so the same at every gateway
     token_seconds: ndarray  # to compute one token of a prompt
     step_seconds: ndarray
@@ -70,31 +73,35 @@ class Plan(NamedTuple):
 
 def choose(prompt: Prompt, workers: Workers, disaggregate: Disaggregate, *, peer_fetch: bool = True) -> Plan:
     """The cheapest plan. At least one worker must decode."""
-    w, pages = workers, (prompt.tokens - 1) // prompt.page_size
+    w, pages, held = workers, (prompt.tokens - 1) // prompt.page_size, workers.held.pages
     page_seconds = prompt.page_size * w.token_seconds
     fetch_page_seconds = prompt.page_bytes * w.peer_byte_seconds
-    load_page_seconds = prompt.page_bytes * (
-        w.held.host_share / HOST_BYTES_PER_SECOND + w.held.disk_share * w.disk_byte_seconds
-    )
-    queue = w.queued_tokens * w.token_seconds
-    evict_token_seconds = w.token_seconds * (EVICT_WEIGHT * (w.pressure + LOT_PRESSURE * w.lot))
-    copy_page_seconds = COPY_WEIGHT * page_seconds
-    own = np.maximum(w.held.pages, w.coming_pages)
+    load_page_seconds = w.held.host_share * (prompt.page_bytes / HOST_BYTES_PER_SECOND)
+    load_page_seconds += w.held.disk_share * w.disk_byte_seconds * prompt.page_bytes
+    own = np.maximum(held, w.coming_pages)
 
     source = _best_holder(w, load_page_seconds)
-    offered = int(w.held.pages[source]) if peer_fetch and w.transfers[source] else 0
+    offered = int(held[source]) if peer_fetch and w.transfers[source] else 0
     from_source_seconds = fetch_page_seconds + load_page_seconds[source]
-    fetched = np.maximum(offered - own, 0) * (w.transfers & (from_source_seconds < page_seconds))
-    resume = own + fetched
+    resume = np.maximum(own, offered * (w.transfers & (from_source_seconds < page_seconds)))
+    fetched = resume - own
+
+    # Both roles must hold a prompt that is handed over, so a worker is weighed only against those of its own role.
+    pressure = w.evicting + w.overwork
+    pressure = np.minimum(pressure + _role_most(w, -pressure), MOST_PRESSURE) + LOT_PRESSURE * w.lot
+    store_token_seconds = pressure * w.token_seconds
+    copy_page_seconds = page_seconds * (COPY_WEIGHT + w.evicting) / (1 + prompt.sharers)
+    role_pages = _role_most(w, held)
+    waiting = w.queued_tokens * w.token_seconds + held * load_page_seconds
 
     # What it costs for each worker to be the one that computes the prompt.
     compute = prompt.tokens * w.token_seconds - resume * page_seconds
-    load = w.held.pages * load_page_seconds
-    held_elsewhere = np.maximum(w.held.pages.max() - resume, 0)
+    held_elsewhere = np.maximum(held.max() - resume, 0)
     coming_elsewhere = own.max() - resume - held_elsewhere
-    waste = (RECOMPUTE_WEIGHT * held_elsewhere + BURST_WEIGHT * coming_elsewhere) * page_seconds
-    evict = (prompt.tokens - own * prompt.page_size) * evict_token_seconds + fetched * copy_page_seconds
-    computing = queue + load + fetched * from_source_seconds + compute + waste + evict
+    computing = waiting + fetched * from_source_seconds + compute
+    computing += (RECOMPUTE_WEIGHT * held_elsewhere + BURST_WEIGHT * coming_elsewhere) * page_seconds
+    computing += (prompt.tokens - own * prompt.page_size) * store_token_seconds
+    computing += np.maximum(role_pages - own, 0) * copy_page_seconds
 
     def plan(decode: int, prefill: int | None, seconds: float) -> Plan:
         computer = decode if prefill is None else prefill
@@ -111,13 +118,19 @@ def choose(prompt: Prompt, workers: Workers, disaggregate: Disaggregate, *, peer
     if disaggregate == "never" or not (fills.any() and receives.any()):
         return alone
     prefill, prefill_seconds = _cheapest(computing + handover, fills)
-    lacked = pages - w.held.pages
-    receiving = lacked * (fetch_page_seconds + prompt.page_size * evict_token_seconds) + evict_token_seconds
-    decode, decode_seconds = _cheapest(queue + load + receiving + answering, receives)
-    if not lacked[decode]:
+    receiving = waiting + (pages - held) * fetch_page_seconds + (role_pages - held) * copy_page_seconds
+    receiving += (prompt.tokens - held * prompt.page_size) * store_token_seconds
+    decode, decode_seconds = _cheapest(receiving + answering, receives)
+    if held[decode] == pages:  # there is nothing to hand over
         return Plan(decode, None, None, pages, decode_seconds) if disaggregate == "always" else alone
     apart = plan(decode, prefill, prefill_seconds + decode_seconds)
     return apart if disaggregate == "always" or apart.seconds < alone.seconds else alone
+
+
+def _role_most(w: Workers, values: ndarray) -> ndarray:
+    """For each worker that could be chosen, the greatest value among those of its role that could."""
+    fills = values[w.fills]
+    return np.where(w.decodes, values[w.decodes].max(), fills.max() if len(fills) else 0)
 
 
 def _best_holder(w: Workers, load_page_seconds: ndarray) -> int:

@@ -1,0 +1,1 @@
+"""Replays request traces through the real router and cache code, with simulated compute."""
