@@ -19,8 +19,11 @@ from kvferry_protocol.reach import Full, Reach, needed_pages
 # Nothing reports that a page which was only seen is evicted. So its place is an era, one of these last eight values,
 # and an era's pages are forgotten once the worker has been seen to compute as much as it can hold.
 _FIRST_ERA, _ERAS = 8, 8
-_ROUND_PROBES = 1024  # up to this many, a round costs little more than its NumPy calls
-_LEAST_PROBES = 8  # for each worker in a round
+_ROUND_PROBES = 512  # up to this many, a round costs little more than its NumPy calls
+_LEAST_PROBES = 7  # for each worker in a round
+_QUARTERS = np.array([[0.125], [0.375], [0.625], [0.875]])
+_ENDS_AND_BETWEEN = np.array([[0], [0.3], [0.6], [1 - 1e-9]])
+_HOST_SHARES, _DISK_SHARES = ((np.arange(PLACE_MASK + 1) == place) / 4 for place in (PLACES["host"], PLACES["disk"]))
 
 
 class Match(NamedTuple):
@@ -64,21 +67,21 @@ class Index:
             points = self._with_windows(points, heads, local)
         # The group that looks back furthest stands for all, and four of its pages for the rest.
         group = min(range(len(self.reaches)), key=lambda n: self.reaches[n].first_visible(len(keys) * self.page_size))
-        places = self._sample(heads, group, points, np.array([0.125, 0.375, 0.625, 0.875]))
-        weights = np.full(4, 0.25)
-        return Match(points, (places == PLACES["host"]) @ weights, (places == PLACES["disk"]) @ weights)
+        places = self._sample(heads, group, points, _QUARTERS)
+        return Match(points, _HOST_SHARES.take(places).sum(axis=0), _DISK_SHARES.take(places).sum(axis=0))
 
     def _run_lengths(self, names: Records) -> Records:
         """How many of these pages, from the first, each worker has. Each round narrows that down to one stride."""
         lengths = np.zeros(len(self._workers), np.int64)
-        holders = self.tables.places(slice(None), names[:1]).ravel().nonzero()[0]
+        holders = self.tables.places(slice(None), names[:1]).nonzero()[0]
         probes = max(_LEAST_PROBES, _ROUND_PROBES // max(len(holders), 1))
         found, span = np.ones(len(holders), np.int64), len(names) - 1
         while span and len(holders):
             stride = -(-(span + 1) // (probes + 1))
-            wanted = found[:, None] + np.arange(stride - 1, span, stride)
-            held = self.tables.places(holders, names.take(wanted, mode="clip")) != 0
-            found += stride * np.logical_and.accumulate(held, axis=1).sum(axis=1)
+            wanted = found + np.arange(stride - 1, span, stride)[:, None]
+            held = np.zeros((len(wanted) + 1, len(holders)), bool)  # the last row ends every run
+            held[:-1] = self.tables.places(holders, names.take(wanted, mode="clip"))
+            found += stride * held.argmin(axis=0)
             span = stride - 1
         lengths[holders] = np.minimum(found, len(names))
         return lengths
@@ -88,17 +91,18 @@ class Index:
         whole = np.ones(len(points), bool)
         for group in local:
             needs_none = self._firsts(group, points) == points
-            whole &= needs_none | self._sample(heads, group, points, np.array([0, 0.3, 0.6, 1 - 1e-9])).all(axis=1)
+            whole &= needs_none | self._sample(heads, group, points, _ENDS_AND_BETWEEN).all(axis=0)
         if not len(lacking := np.flatnonzero(~whole)):
             return points
         # Windows are kept here and there along a prefix, so these workers are read page by page.
         ends = np.arange(points[lacking].max() + 1)
-        possible = ends <= points[lacking, None]
+        possible = ends[:, None] <= points[lacking]
         gaps = np.zeros(possible.shape, np.int32)
         for group in local:
-            np.cumsum(self.tables.places(lacking, page_names(heads[: ends[-1]], group)) == 0, axis=1, out=gaps[:, 1:])
-            possible &= gaps == gaps[:, self._firsts(group, ends)]
-        points[lacking] = ends[-1] - possible[:, ::-1].argmax(axis=1)
+            places = self.tables.places(lacking, page_names(heads[: ends[-1], None], group))
+            np.cumsum(places == 0, axis=0, out=gaps[1:])
+            possible &= gaps == gaps[self._firsts(group, ends)]
+        points[lacking] = ends[-1] - possible[::-1].argmax(axis=0)
         return points
 
     def _firsts(self, group: int, points: Records) -> Records:
@@ -110,8 +114,8 @@ class Index:
 
     def _sample(self, heads: Records, group: int, points: Records, shares: np.ndarray) -> Records:
         """The places of the pages that lie `shares` of the way through what each worker needs at its point."""
-        firsts = self._firsts(group, points)[:, None]
-        wanted = firsts + ((points[:, None] - firsts) * shares).astype(np.int64)
+        firsts = self._firsts(group, points)
+        wanted = firsts + ((points - firsts) * shares).astype(np.int64)
         return self.tables.places(slice(None), page_names(heads.take(wanted, mode="clip"), group))
 
 
@@ -157,7 +161,7 @@ class WorkerIndex:
         self._pages -= _count(expired)
 
     def _places(self, names: Records) -> Records:
-        return self._index.tables.places(slice(self.number, self.number + 1), names)[0]
+        return self._index.tables.places(slice(self.number, self.number + 1), names)
 
     def _put(self, records: Records, more_pages: int) -> None:
         self._pages += more_pages

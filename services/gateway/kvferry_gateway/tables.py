@@ -36,8 +36,8 @@ class Tables:
         return self._slots[start : start + self._masks[table] + 1]
 
     def places(self, tables: Records | slice, names: Records) -> Records:
-        """`[tables, names]`: where each page is, or 0. `names` is one row for all tables, or a row for each."""
-        starts, masks = self._starts[tables, None], self._masks[tables, None]
+        """`[names, tables]`: where each page is, or 0. `names` is one column for all tables, or one for each."""
+        starts, masks = self._starts[tables], self._masks[tables]
         first, second = (self._slots.take(starts + slot) ^ names for slot in _choices(names, masks))
         # Only a record of the same name leaves nothing but its place.
         nearest = np.minimum(np.minimum(first.view(np.uint64), second.view(np.uint64)), PLACE_MASK + 1)
