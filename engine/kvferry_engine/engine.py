@@ -38,6 +38,7 @@ from kvferry_protocol.messages import (
     Tier,
     Tokens,
 )
+from kvferry_protocol.reach import Full
 
 Send = Callable[[Message], None]
 
@@ -193,10 +194,11 @@ class Engine:
     def _started(self, request: Request) -> None:
         log.info("request %s started at token %d of %d", request.id, request.computed, len(request.tokens))
         request.send(Started(request.id, request.computed))
-        page_size = self.pool.layout.page_size
+        page_size, reaches = self.pool.layout.page_size, self.pool.layout.reaches
+        group = reaches.index(Full()) if Full() in reaches else 0
         for index, key in enumerate(request.keys[: request.computed // page_size]):
             # A fill that some tier holds whole is not loaded: its reader takes the pages from where they are.
-            self._resumed_tokens[request.origins.get(index) or self.tiers.tier(key, 0) or "device"] += page_size
+            self._resumed_tokens[request.origins.get(index) or self.tiers.tier(key, group) or "device"] += page_size
 
     def _filled(self, request: Request) -> None:
         del self.requests[request.id]

@@ -47,18 +47,23 @@ class Fetcher:
         local = [(index, group) for index, group in missing if self._tiers.holds(request.keys[index], group)]
         await self._bring(request, local, "disk", self._from_disk)
         if request.source and self.peers and (missing := request.holding.missing()):
-            peer = self.peers.get(request.source)
+            peer, left = self.peers.get(request.source), asyncio.get_running_loop().create_future()
+            request.interrupt = left.cancel
 
             async def from_peer(names: list[Name]) -> list[Page]:
-                grant = await peer.lease(request.id, [page_id(*name) for name in names])
+                leasing = asyncio.create_task(peer.lease(request.id, [page_id(*name) for name in names]))
+                await asyncio.wait([leasing, left], return_when=asyncio.FIRST_COMPLETED)
+                if leasing.cancel():  # it was not done, so the request has left, and others wait for its room
+                    return []
+                grant = leasing.result()
                 if not grant.blocks and not grant.coming:
                     raise FetchError("not_held", "it does not have the rest")
                 if not grant.blocks:
                     return []
                 began = time.perf_counter()
                 pages = await peer.read(grant, [group for _, group in names])
-                self.bytes_received += self._size(pages)
-                self.peer_meter.add(self._size(pages), time.perf_counter() - began)
+                self.bytes_received += self._tiers.slab.size(pages)
+                self.peer_meter.add(self._tiers.slab.size(pages), time.perf_counter() - began)
                 for page, (key, _) in zip(pages, names, strict=False):
                     self._tiers.slab.pool.name(page, key)
                 return pages
@@ -71,7 +76,7 @@ class Fetcher:
         began = time.perf_counter()
         pages = await self._tiers.stage(names, _ROOM_SECONDS)
         if pages:
-            self.disk_meter.add(self._size(pages), time.perf_counter() - began)
+            self.disk_meter.add(self._tiers.slab.size(pages), time.perf_counter() - began)
         elif self._tiers.holds(*names[0]):
             raise FetchError("slab_full", "the slab stayed full")
         else:
@@ -114,6 +119,3 @@ class Fetcher:
             self._tiers.device.name(page, request.keys[index])
             request.origins[index] = origin
         self._tiers.slab.release(sources)
-
-    def _size(self, pages: list[Page]) -> int:
-        return sum(len(page.blocks) for page in pages) * self._tiers.slab.block_bytes

@@ -73,6 +73,9 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     limits = (policy.on_cpu if device.place.type == "cpu" else policy.on_gpu).override(settings)
     activation_bytes = 4 * (limits.tokens * row_values(config) + 2 * limits.seats * config.vocab_size)
     memory = measure_memory(settings, device, activation_bytes)
+    longest = size_caches(settings, layout, memory, limits.tokens, config.max_position_embeddings).max_model_len
+    table_bytes = 4 * layout.lanes * limits.seats * -(-longest // layout.page_size)
+    memory = measure_memory(settings, device, activation_bytes + table_bytes)
     sizes = size_caches(settings, layout, memory, limits.tokens, config.max_position_embeddings)
     log.info("%s", describe_capacity(layout, sizes, config.max_position_embeddings))
 

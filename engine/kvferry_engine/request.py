@@ -34,6 +34,7 @@ class Request:
     seat: int = -1
     leaving: bool = False  # gives up its seat and pages as soon as nothing is in flight
     fetching: bool = False
+    interrupt: Callable[[], object] | None = None  # ends its fetch's wait for a holder
     in_flight: int = 0  # steps, or a fetch, that may touch its pages
     cached: int = 0  # tokens that the worker's own tiers held
     prompt_end: int = 0  # after a preemption the prompt includes the answer so far

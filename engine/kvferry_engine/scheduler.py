@@ -67,6 +67,7 @@ class Scheduler:
         self._arrived_tokens = 0
         self._free_seats = list(reversed(range(seats)))
         self._leaving = 0
+        self._costs: dict[Request, int] = {}  # of those that did not fit; planning a long prompt at every step is slow
         self._arrivals = count()
 
     @property
@@ -177,13 +178,18 @@ class Scheduler:
             most = min(request.reusable_pages(self._page_size), leader.prompt_end // self._page_size)
             shared = bisect_left(range(most), True, key=lambda index: request.keys[index] != leader.keys[index])
             tokens = shared * self._page_size
-            if tokens - leader.cached >= _WORTH_WAITING and (leader.fetching or leader.computed < tokens):
+            coming = leader.computed < tokens or (leader.fetching and leader.holding.awaits(shared - 1))
+            if coming and tokens - leader.cached >= _WORTH_WAITING:
                 leader.holding.resume_points.add(shared)
                 return True
         return False
 
     def _seat(self, request: Request) -> bool:
         """Admit a request if the pool has room for it."""
+        # Without a page to spare for each answer, a new request would be preempted as soon as it ran.
+        room = self.pool.room - len(self.decoding) * self.pool.layout.lanes
+        if self._costs.get(request, 0) > max(room, 0):
+            return False
         page_size, length = self._page_size, len(request.tokens)
         request.extend_keys(page_size)
         reusable, cached = request.reusable_pages(page_size), self._cached_pages(request)
@@ -193,8 +199,8 @@ class Scheduler:
         offered = request.source.pages if request.source else 0
         point = max(cached, reusable if offered is None else min(offered, reusable))
         holding = Holding(self.pool, request.keys, point, length, STEPS_IN_FLIGHT * self._step_tokens)
-        # Without a page to spare for each answer, a new request would be preempted as soon as it ran.
-        if holding.cost + len(self.decoding) * self.pool.layout.lanes > self.pool.room:
+        if holding.cost > room:
+            self._costs[request] = holding.cost
             return False
         holding.acquire()
         # A repeat of this prompt resumes before its last token, and a chat's next turn may part from it sooner.
@@ -267,6 +273,7 @@ class Scheduler:
 
     def _end_prompt(self, request: Request) -> None:
         request.holding.end_reservation()
+        self._costs.clear()
         self.prompting.remove(request)
         if request.sampling is None:
             request.ended = True
@@ -291,6 +298,8 @@ class Scheduler:
             return
         request.leaving = True
         self._leaving += 1
+        if request.interrupt:
+            request.interrupt()
         for requests in (self.prompting, self.decoding):
             if request in requests:
                 requests.remove(request)
@@ -304,6 +313,7 @@ class Scheduler:
 
     def _unseat(self, request: Request) -> None:
         request.holding.release()
+        self._costs.clear()
         self._free_seats.append(request.seat)
         request.seat, request.leaving = -1, False
         self._leaving -= 1

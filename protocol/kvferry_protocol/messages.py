@@ -182,6 +182,7 @@ class Grant(Message):
 
 class Release(Message):
     id: int
+    pages: Count = 0  # how many were read, from the first
 
 
 class Released(Message):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 
 import pytest
 
@@ -31,7 +32,7 @@ def stored(disk):
 async def test_the_least_recently_used_pages_go_first_also_after_a_restart(tmp_path):
     disk = Disk(tmp_path, "decode", 4 * FILE_BYTES, 1)
     await disk.write(payloads(1, 2, 3))
-    disk.touch(page(1))
+    disk.touch([page(1)])
     await disk.write(payloads(4, 5))
     assert stored(disk) == [3, 1, 4, 5]
     smaller = Disk(tmp_path, "decode", 3 * FILE_BYTES, 1)
@@ -64,6 +65,15 @@ async def test_a_full_disk_loses_the_write_and_makes_room_for_the_next(tmp_path,
         await disk.write(payloads(*numbers))
     assert stored(disk) == [2, 3, 5]
     assert "No space left on device" in caplog.text
+
+
+async def test_a_folder_that_is_deleted_while_in_use_is_made_anew(tmp_path):
+    disk = Disk(tmp_path / "cache", "decode", None, 1)
+    await disk.write(payloads(1))
+    shutil.rmtree(tmp_path / "cache")
+    for number in (2, 3):
+        await disk.write(payloads(number))
+    assert stored(disk) == [3]
 
 
 def test_workers_that_share_a_folder_each_get_their_own_part(tmp_path):

@@ -13,7 +13,7 @@ from kvferry_protocol.errors import SetupError
 from kvferry_protocol.reach import Chunked, Full, Sliding
 from tests.engine.harness import worker
 from tests.families import FAMILIES, family_config, save_family
-from tests.tiny_models import TINY, greedy, prompt_of
+from tests.tiny_models import TINY, greedy, prompt_of, save_tiny_model
 
 
 @pytest.mark.parametrize(("window", "page_size", "step_tokens"), [(3, 32, 7), (40, 16, 50)])
@@ -70,6 +70,14 @@ async def test_the_text_model_in_a_multimodal_checkpoint_loads(tmp_path, wrapper
         assert decode.worker.announcement.max_model_len == 99
 
 
+@pytest.mark.parametrize("model_type", ["ministral", "gemma4_unified_text"])
+async def test_a_familys_other_model_types_match_transformers(tmp_path, model_type):
+    config = {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 32}
+    model = save_tiny_model(tmp_path, model_type, vocab_size=512, tie_word_embeddings=False, **config)
+    async with worker(tmp_path) as decode:
+        assert (await decode.generate(prompt_of(40), 8)).tokens == greedy(model, prompt_of(40), 8)
+
+
 async def test_gemma_ties_its_embeddings_by_default(tmp_path):
     model = save_family(tmp_path, "gemma3", 10, vocab_size=512, tie_word_embeddings=True)
     async with worker(tmp_path) as decode:
@@ -87,7 +95,7 @@ async def test_gemma_ties_its_embeddings_by_default(tmp_path):
             {"model_type": "llama4_text", "attention_chunk_size": 9, "no_rope_layers": [1, 0] * 2},
             [Chunked(9), Full()] * 2,
         ),
-        ({"model_type": "llama4_text", "attention_chunk_size": None}, [Full()] * 4),
+        ({"model_type": "llama4_text", "attention_chunk_size": None, "attn_temperature_tuning": 4}, [Full()] * 4),
         ({"model_type": "gpt_oss", "layer_types": ["full_attention"] * 4}, [Full()] * 4),
     ],
 )
@@ -103,6 +111,8 @@ def test_groups_come_from_layer_types_or_from_older_fields(fields, reaches):
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"layer_types": ["chunked_attention", "full_attention"]}, "attention_chunk_size must be"),
         ({"sliding_window": None}, "sliding_window must be"),
+        ({"model_type": "gemma3_text", "sliding_window_pattern": 0}, "sliding_window_pattern must be"),
+        ({"model_type": "llama4_text", "no_rope_layer_interval": "LLG"}, "no_rope_layer_interval must be"),
         ({"sliding_window": 0}, "sliding_window must be"),
     ],
 )

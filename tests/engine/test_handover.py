@@ -127,5 +127,19 @@ async def test_cancelling_during_a_handover_frees_both_workers(llama):
         await prefill.settle()
 
 
+async def test_a_request_that_leaves_does_not_wait_for_the_holders_next_word(llama, monkeypatch):
+    monkeypatch.setattr(holder, "ANSWER_SECONDS", 3600)
+    monkeypatch.setattr(peer, "WAIT_SECONDS", 3600)
+    async with worker(llama[0], "prefill") as prefill, worker(llama[0]) as decode:
+        asked = asyncio.Event()
+        prefill.engine.holder._filling = lambda _: asked.set() or True
+        request_id = await decode.start(prompt_of(100), 1, source=prefill.source)
+        await asked.wait()
+        decode.connection.send(Cancel(request_id))
+        await decode.settle()
+        await prefill.generate(prompt_of(100), 1)  # the grant that nobody waits for any more is given back
+        assert (await prefill.settle()).kv_bytes_sent == 0
+
+
 def test_blocks_that_are_consecutive_on_both_sides_are_one_descriptor():
     assert merge_runs([4, 5, 6, 7, 9], [0, 1, 2, 8, 9]) == [[4, 0, 3], [7, 8, 1], [9, 9, 1]]

@@ -7,6 +7,9 @@ import threading
 
 import pytest
 
+from kvferry_engine.tiers import disk as disk_module
+from kvferry_engine.tiers import tiers as tiers_module
+from kvferry_protocol.keys import split_page_id
 from kvferry_protocol.messages import Cancel, Fill, Filled, Generate, Sampling, Source, Started
 from tests.engine.harness import worker
 from tests.families import save_family
@@ -175,3 +178,31 @@ async def test_a_busy_fleet_with_tiny_tiers_never_mixes_pages_up(model, tmp_path
         "device", "host", "disk", "peer", "computed"
     }  # fmt: skip
     assert all(0 < status.cached_bytes["disk"] <= 400 * 1024 for status in statuses)
+
+
+async def test_a_stuck_disk_is_a_miss_and_its_target_is_not_reused(llama, tmp_path, monkeypatch):
+    folder, reference = llama
+    prompt, options, thaw = prompt_of(200), {"disk_cache_dir": str(tmp_path)}, threading.Event()
+    async with worker(folder, **options) as decode:
+        await ask(decode, reference, prompt)
+    monkeypatch.setattr(tiers_module, "DISK_SECONDS", 0.05)
+    monkeypatch.setattr(disk_module, "read_page", lambda *_: thaw.wait(60))
+    async with worker(folder, **options) as decode:
+        answer = await decode.generate(prompt, 6)
+        assert (answer.resumed, worst_shortfall(reference, prompt, answer.tokens)) == (0, 0)
+        assert decode.engine.tiers.slab.pool.pinned_pages == 12
+        thaw.set()
+        await decode.settle()
+
+
+async def test_staging_gets_its_first_page_when_later_ones_would_take_the_last_room(llama):
+    async with worker(llama[0], host_cache_size=16 * 8192) as decode:
+        await decode.generate(prompt_of(70), 1)
+        tiers = decode.engine.tiers
+        names = [split_page_id(page) for page in tiers.device.page_ids()]
+        tiers.slab.release(await tiers.stage(names[1:], 0))
+        busy = tiers.slab.blank([0] * 13)
+        staged = await tiers.stage(names, 0)
+        assert staged[0].key == names[0][0]
+        tiers.slab.release(busy + staged)
+        await decode.settle()

@@ -131,3 +131,26 @@ def test_start_up_says_the_capacity_and_the_concurrency_at_full_length():
     layout = Layout(GPT_OSS_20B, 16, 2)
     sizes = size_caches(EngineSettings(kv_cache_size="30GiB"), layout, PLENTY, 2048, 131_072)
     assert "655,360 tokens in every layer, or 10.0 requests at once" in describe_capacity(layout, sizes, 131_072)
+
+
+def test_handovers_on_a_warm_prefix_do_not_wait_for_each_other():
+    world = Simulation(HYBRID, 2000, step_tokens=64, verify=False)
+    for seeds, at_once in ((range(1, 5), 1), (range(5, 9), 4)):
+        for seed in seeds:
+            world.add(prompt_of(512) + prompt_of(300, seed), 1, fetch=True)
+        world.tick()
+        assert len(world.fetching) == at_once
+        world.drain()
+
+
+def test_a_short_prompt_waits_only_for_its_own_part_of_a_long_handover():
+    world = Simulation(layout_of((Full(), 1)), 2000, step_tokens=64, verify=False)
+    long = world.add(prompt_of(20_000), 1, fetch=True)
+    world.tick()
+    short = world.add(prompt_of(83), 1)
+    for index in range(5):
+        world.tick()
+        assert not short.started
+        world.pool.name(long.holding.add(index, 0), long.keys[index])
+    world.tick()
+    assert (short.ended, world.resumed[short]) == (True, 80)

@@ -66,6 +66,10 @@ class Holding:
             if index not in run.pages
         )
 
+    def awaits(self, index: int) -> bool:
+        """Whether some group's page at `index` is among the missing."""
+        return any(run.first <= index < self.page_count and index not in run.pages for run in self._runs)
+
     def add(self, index: int, group: int) -> Page:
         run = self._runs[group]
         page = run.pages[index] = self._pool.allocate(group)

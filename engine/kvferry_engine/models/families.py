@@ -13,6 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from kvferry_engine.models import gemma3, gemma4, gpt_oss, llama, llama4
 from kvferry_engine.models.decoder import Decoder
+from kvferry_engine.models.reaches import check_patterns
 from kvferry_engine.models.weights import Weights
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
@@ -20,13 +21,14 @@ from kvferry_protocol.logs import log
 FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], Decoder]] = {
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
+    "gemma4_unified_text": gemma4.build,
     "gpt_oss": gpt_oss.build,
     "llama": llama.build,
     "llama4_text": llama4.build,
     "ministral": llama.build,
     "mistral": llama.build,
 }
-_MULTIMODAL = ("gemma3", "gemma4", "llama4", "mistral3")  # served by the text model inside them
+_MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3")  # served by the text model inside them
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -66,8 +68,13 @@ def _overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
 def parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
     """The text model's config, with transformers' defaults."""
     _check_supported(fields.get("model_type"), [*FAMILIES, *_MULTIMODAL])
+    fields = deepcopy(fields)
+    text = fields.get("text_config", fields)
+    check_patterns(text)
+    if "attn_temperature_tuning" in text:  # the first Llama 4 checkpoints have 4 for true
+        text["attn_temperature_tuning"] = bool(text["attn_temperature_tuning"])
     try:
-        whole = AutoConfig.for_model(**deepcopy(fields))
+        whole = AutoConfig.for_model(**fields)
     except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
         raise SetupError(f"the model's config is not valid: {error}") from error
     config = whole.get_text_config()

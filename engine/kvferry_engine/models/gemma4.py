@@ -99,7 +99,12 @@ class _WithLayerInputs(Gemma3):
 def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
     if config.use_bidirectional_attention == "all":
         raise SetupError("the config sets use_bidirectional_attention to all, which is not supported")
-    if config.hidden_size_per_layer_input and config.vocab_size_per_layer_input < config.vocab_size:
+    # The unified models have neither of these.
+    layer_inputs, experts = (
+        getattr(config, "hidden_size_per_layer_input", 0),
+        getattr(config, "enable_moe_block", False),
+    )
+    if layer_inputs and config.vocab_size_per_layer_input < config.vocab_size:
         raise SetupError("the config's vocab_size_per_layer_input is smaller than its vocab_size")
     reaches, hidden = layer_reaches(config), config.hidden_size
     storing = config.num_hidden_layers - config.num_kv_shared_layers
@@ -125,12 +130,12 @@ def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
                 GatedMlp(own / "mlp", hidden, inner, config.hidden_activation),
                 after_attention=after[0],
                 after_mlp=after[1],
-                experts=_ExpertBlock(own, config) if config.enable_moe_block else None,
-                layer_input=_LayerInput(own, config, index) if config.hidden_size_per_layer_input else None,
+                experts=_ExpertBlock(own, config) if experts else None,
+                layer_input=_LayerInput(own, config, index) if layer_inputs else None,
                 scalar=own.tensor("layer_scalar", 1).item(),
             )
         )
-    return (_WithLayerInputs if config.hidden_size_per_layer_input else Gemma3)(weights, config, layers)
+    return (_WithLayerInputs if layer_inputs else Gemma3)(weights, config, layers)
 
 
 def _attention(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from transformers import PreTrainedConfig
 
 from kvferry_protocol.errors import SetupError
@@ -11,6 +13,13 @@ _LOCAL: dict[str, tuple[type[Sliding | Chunked], str]] = {
     "sliding_attention": (Sliding, "sliding_window"),
     "chunked_attention": (Chunked, "attention_chunk_size"),
 }
+
+
+def check_patterns(fields: dict[str, Any]) -> None:
+    """transformers divides by these without looking at them."""
+    for field in ("sliding_window_pattern", "no_rope_layer_interval", "interleave_moe_layer_step"):
+        if not isinstance(period := fields.get(field, 1), int) or period < 1:
+            raise SetupError(f"the config's {field} must be a whole number of 1 or more, not {period!r}")
 
 
 def layer_reaches(config: PreTrainedConfig) -> list[Reach]:

@@ -7,6 +7,7 @@ finds what the last one left. A page's key names its model, so another model's p
 from __future__ import annotations
 
 import asyncio
+import errno
 import fcntl
 import os
 import shutil
@@ -14,10 +15,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
+from functools import partial
+from itertools import compress, count
 from pathlib import Path
 
-from kvferry_engine.tiers.page_files import HEADER_BYTES, VERSION, list_pages, read_page, touch_page, write_page
+from kvferry_engine.tiers.page_files import HEADER_BYTES, VERSION, list_pages, read_page, touch_pages, write_page
+from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
 from kvferry_protocol.private_folder import private_folder
 
@@ -28,7 +31,8 @@ Payloads = Sequence[tuple[bytes, list[memoryview]]]  # page ids, each with its b
 
 class Disk:
     def __init__(self, root: str, role: str, capacity: int | None, sharers: int) -> None:
-        self.folder, self._lock = _claim(root, role)
+        self._claim = partial(_claim, root, role)
+        self.folder, self._lock = self._claim()
         self.changed: Callable[[bytes], None] = lambda page: None
         self.pages = OrderedDict(list_pages(self.folder))  # the size of each file, least recently used first
         self.used = sum(self.pages.values())
@@ -61,27 +65,38 @@ class Disk:
         self._evict(self.capacity - sum(sizes))
         writes = (asyncio.wrap_future(self._writer.submit(write_page, self.folder, *payload)) for payload in payloads)
         errors = await asyncio.gather(*writes, return_exceptions=True)
-        lost = 0
         for (page, _), size, error in zip(payloads, sizes, errors, strict=True):
             self.pages[page] = size
             self.used += size
             if error:
                 self._drop(page)
-                lost += size
             else:
                 self.changed(page)
-        if lost and not self._failing:
-            log.warning("the disk cache in %s cannot take new pages: %s", self.folder, next(filter(None, errors)))
-        self._failing = lost > 0
-        self._evict(max(self.used - lost, 0))  # so that a disk that is full takes new pages in place of old ones
+        failure = next(filter(None, errors), None)
+        if failure and not self._failing:
+            log.warning("the disk cache in %s cannot take new pages: %s", self.folder, failure)
+        self._failing = failure is not None
+        if isinstance(failure, FileNotFoundError):
+            self._start_afresh()
+        elif isinstance(failure, OSError) and failure.errno in (errno.ENOSPC, errno.EDQUOT):
+            # A disk that is full takes new pages in place of old ones.
+            self._evict(max(self.used - sum(compress(sizes, errors)), 0))
 
-    def touch(self, page: bytes) -> None:
-        self.pages.move_to_end(page)
-        self._writer.submit(touch_page, self.folder, page)
+    def touch(self, pages: Sequence[bytes]) -> None:
+        for page in pages:
+            self.pages.move_to_end(page)
+        self._writer.submit(touch_pages, self.folder, pages)
 
     def close(self) -> None:
         self._writer.shutdown()
         os.close(self._lock)
+
+    def _start_afresh(self) -> None:
+        """Someone deleted the folder."""
+        self._evict(0)
+        with suppress(SetupError, OSError):
+            old_lock, (self.folder, self._lock) = self._lock, self._claim()
+            os.close(old_lock)
 
     def _evict(self, most_bytes: int) -> None:
         while self.used > most_bytes:

@@ -27,7 +27,7 @@ def _header(page: bytes, payload: Sequence[memoryview]) -> bytes:
 def write_page(folder: Path, page: bytes, payload: Sequence[memoryview]) -> None:
     with open(folder / page.hex(), "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         file.writelines([_header(page, payload), *payload])
-    touch_page(folder, page)
+    touch_pages(folder, [page])
 
 
 def read_page(folder: Path, page: bytes, payload: Sequence[memoryview]) -> bool:
@@ -41,9 +41,10 @@ def read_page(folder: Path, page: bytes, payload: Sequence[memoryview]) -> bool:
     return size == HEADER_BYTES + sum(map(len, payload)) and header == _header(page, payload)
 
 
-def touch_page(folder: Path, page: bytes) -> None:
-    now = time.time_ns()  # finer than the file system's own clock, so that the order of use survives a restart
-    os.utime(folder / page.hex(), ns=(now, now))
+def touch_pages(folder: Path, pages: Sequence[bytes]) -> None:
+    for page in pages:
+        now = time.time_ns()  # finer than the file system's own clock, so that the order of use survives a restart
+        os.utime(folder / page.hex(), ns=(now, now))
 
 
 def list_pages(folder: Path) -> list[tuple[bytes, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import OrderedDict
 from itertools import islice
 
@@ -37,17 +38,18 @@ class Saver:
         tiers, disk = self._tiers, self._disk
         while True:
             await self._queued.until(lambda: self._queue, None)
-            batch = []
+            batch, stored = [], []
             for name in list(islice(self._queue, _LOOK_AHEAD)):
-                stored = page_id(*name) in disk.pages
-                if not stored and tiers.holds(*name):
+                on_disk = page_id(*name) in disk.pages
+                if not on_disk and tiers.holds(*name):
                     batch.append(name)
                     continue
                 if batch:
                     break
                 del self._queue[name]
-                if stored:
-                    disk.touch(page_id(*name))
+                if on_disk:
+                    stored.append(page_id(*name))
+            disk.touch(stored)
             if batch:
                 pages = await tiers.stage(batch, _ROOM_SECONDS)
                 await disk.write([(page_id(page.key, page.group), tiers.slab.buffers(page)) for page in pages])
@@ -55,3 +57,4 @@ class Saver:
                 for name in batch[: len(pages)]:
                     self._queue.pop(name, None)
             self._progress.notify()
+            await asyncio.sleep(0)  # nothing above need have waited

@@ -62,5 +62,8 @@ class Slab:
                 self.pool.touch(page.key, page.group, spare=True)
         self.freed.notify()
 
+    def size(self, pages: Iterable[Page]) -> int:
+        return sum(len(page.blocks) for page in pages) * self.block_bytes
+
     def buffers(self, page: Page) -> list[memoryview]:
         return [self._bytes[block * self.block_bytes : (block + 1) * self.block_bytes] for block in page.blocks]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import chain, repeat, takewhile
+from itertools import repeat, takewhile
 from typing import NamedTuple
 
 from kvferry_engine.cache.pool import Page, Pool
@@ -17,7 +17,10 @@ from kvferry_engine.tiers.copier import Gate
 from kvferry_engine.tiers.disk import Disk
 from kvferry_engine.tiers.slab import Slab
 from kvferry_protocol.keys import page_id, split_page_id
+from kvferry_protocol.logs import log
 from kvferry_protocol.messages import Tier
+
+DISK_SECONDS = 5.0  # for one batch
 
 Name = tuple[bytes, int]  # a page's key and group
 
@@ -34,6 +37,7 @@ class Tiers:
         self._evicted: list[Page] = []
         self._loads: list[tuple[Page, Page]] = []  # on the device, and in the slab
         self._barrier: Barrier | None = None
+        self._stuck_reads: set[asyncio.Task[int]] = set()
         device.named = slab.pool.named = self._announce
         device.evicted = self._write_back
         slab.pool.evicted = lambda page, spare: self._announce(page)
@@ -45,7 +49,7 @@ class Tiers:
             return "device"
         if self.slab.pool.find(key, group):
             return "host"
-        return "disk" if self.disk and page_id(key, group) in self.disk.pages else None
+        return "disk" if self.disk and not self._stuck_reads and page_id(key, group) in self.disk.pages else None
 
     def holds(self, key: bytes, group: int) -> bool:
         return self.tier(key, group) is not None
@@ -64,6 +68,8 @@ class Tiers:
 
     def flush(self) -> None:
         slab, copier = self.slab, self.slab.copier
+        if self._barrier:  # no step took it, and since then the blocks of its loads may have changed hands
+            self._barrier = Barrier(copier.last, ())
         if self._evicted:
             # The latest evicted come first: they are the heads of their prefixes, and the room may not do for all.
             sources, self._evicted = self._evicted[::-1], []
@@ -92,25 +98,50 @@ class Tiers:
         """
         slab = self.slab
         await slab.freed.until(lambda: slab.fits(names[0][1]) or slab.pool.find(*names[0]), seconds)
-        names = list(takewhile(lambda name: self.holds(*name), names[: slab.batch(group for _, group in names)]))
-        found = {name: page for name in names if (page := slab.pool.find(*name))}
-        for page in found.values():
-            slab.pool.hold(page)
-        absent = [name for name in dict.fromkeys(names) if name not in found]
-        blank = dict(zip(absent, slab.blank(group for _, group in absent), strict=False))
-        on_device = {name: page for name in blank if (page := self.device.find(*name))}
+        names = list(dict.fromkeys(names[: slab.batch(group for _, group in names)]))
+        for name in names:
+            slab.pool.touch(*name)  # so that room for the others is not made by evicting these
+        pages: dict[Name, Page] = {}
+        for key, group in takewhile(lambda name: self.holds(*name), names):
+            page = slab.pool.find(key, group)
+            if not (page and page.holders) and not slab.fits(group):
+                break
+            pages[key, group] = page or slab.pool.allocate(group)
+            slab.pool.hold(pages[key, group])
+        on_device = {
+            name: source for name, page in pages.items() if not page.key and (source := self.device.find(*name))
+        }
+        on_disk = {name: page for name, page in pages.items() if not page.key and name not in on_device}
         if on_device:
-            slab.copier.to_host([blank[name] for name in on_device], list(on_device.values()))
+            slab.copier.to_host([pages[name] for name in on_device], list(on_device.values()))
         await slab.copier.settle()
-        filled = [name for name, page in on_device.items() if self.device.find(*name) is page]
-        if self.disk and (on_disk := [name for name in blank if name not in on_device]):
-            filled += on_disk[: await self.disk.read([(page_id(*name), slab.buffers(blank[name])) for name in on_disk])]
-        for name in filled:
-            slab.pool.name(blank[name], name[0])
-        ready = found | {name: blank[name] for name in filled}
-        staged = [ready[name] for name in takewhile(ready.__contains__, dict.fromkeys(names))]
-        slab.release(list(set(chain(found.values(), blank.values())).difference(staged)))
+        filled = [name for name, source in on_device.items() if self.device.find(*name) is source]
+        for name in filled + await self._read(on_disk):
+            slab.pool.name(pages[name], name[0])
+        staged = list(takewhile(lambda page: page.key, pages.values()))
+        slab.release(list(pages.values())[len(staged) :])
         return staged
+
+    async def _read(self, targets: dict[Name, Page]) -> list[Name]:
+        """The names of those first pages that the disk gave in time."""
+        if not targets or not self.disk:
+            return []
+        payloads = [(page_id(*name), self.slab.buffers(page)) for name, page in targets.items()]
+        reading = asyncio.create_task(self.disk.read(payloads))
+        await asyncio.wait([reading], timeout=DISK_SECONDS)
+        if reading.done():
+            return list(targets)[: reading.result()]
+
+        def thaw(_: object) -> None:
+            self._stuck_reads.remove(reading)
+            self.slab.release(list(targets.values()))
+
+        log.warning("a read from the disk cache is stuck; going without the disk until it ends")
+        self._stuck_reads.add(reading)
+        for page in targets.values():
+            self.slab.pool.hold(page)  # the read may yet write to it
+        reading.add_done_callback(thaw)
+        return []
 
     def _write_back(self, page: Page, spare: bool) -> None:
         self._announce(page)

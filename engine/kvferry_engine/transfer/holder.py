@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import takewhile
 
+from kvferry_engine.cache.pool import Page
 from kvferry_engine.signals import Signal
 from kvferry_engine.tiers.tiers import Tiers
 from kvferry_protocol.keys import split_page_id
@@ -19,7 +20,7 @@ class Reader:
 
     def __init__(self, send: Callable[[Message], None]) -> None:
         self.send = send
-        self.leases: dict[int, int] = {}  # the bytes of each
+        self.leases: dict[int, list[Page]] = {}
         self.closed = False
         self.changed = Signal()
 
@@ -48,14 +49,14 @@ class Holder:
         pages = await tiers.stage(names, ANSWER_SECONDS) if ready() else []
         reader.send(Grant(lease.id, [page.blocks for page in pages], coming()))
         if pages:
-            reader.leases[lease.id] = sum(len(page.blocks) for page in pages) * tiers.slab.block_bytes
+            reader.leases[lease.id] = pages
             await reader.changed.until(lambda: reader.closed or lease.id not in reader.leases, LEASE_SECONDS)
             reader.leases.pop(lease.id, None)
             tiers.slab.release(pages)
             self._progress.notify()
 
     def release(self, release: Release, reader: Reader) -> None:
-        size = reader.leases.pop(release.id, 0)
-        self.bytes_sent += size
-        reader.send(Released(release.id, held=size > 0))
+        pages = reader.leases.pop(release.id, [])
+        self.bytes_sent += self._tiers.slab.size(pages[: release.pages])
+        reader.send(Released(release.id, held=bool(pages)))
         reader.changed.notify()

@@ -55,6 +55,8 @@ class Peer:
                     message = await self._connection.receive()
                     if isinstance(message, Grant | Released) and message.id in self._answers:
                         self._answers[message.id].put_nowait(message)
+                    elif isinstance(message, Grant):  # whoever asked has stopped waiting
+                        self._connection.send(Release(message.id))
             finally:
                 self._connection.close()
         except FetchError as error:
@@ -72,7 +74,12 @@ class Peer:
 
     async def lease(self, request_id: str, pages: list[bytes]) -> Grant:
         await self._opened.wait()
-        return await self._ask(Lease(next(self._ids), request_id, pages), Grant)
+        lease = Lease(next(self._ids), request_id, pages)
+        try:
+            return await self._ask(lease, Grant)
+        except asyncio.CancelledError:
+            self._connection.send(Release(lease.id))  # in case its grant has just arrived
+            raise
 
     async def read(self, grant: Grant, groups: list[int]) -> list[Page]:
         """End a lease by reading as many of its pages as there is room for. The caller releases them from the slab."""
@@ -87,7 +94,7 @@ class Peer:
             self._connection.send(Release(grant.id))
             raise
         try:
-            if not (await self._ask(Release(grant.id), Released)).held:
+            if not (await self._ask(Release(grant.id, len(room)), Released)).held:
                 raise FetchError("lease", "the lease ran out during the read")
         except FetchError:
             self._slab.release(room)
