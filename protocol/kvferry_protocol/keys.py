@@ -8,22 +8,22 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from hashlib import sha256
+from hashlib import blake2b
+from struct import iter_unpack
 
 KEY_BYTES = 16
 
 
 def root_key(fingerprint: str, salt: bytes) -> bytes:
-    return sha256(fingerprint.encode() + b"\0" + salt).digest()[:KEY_BYTES]
+    return blake2b(fingerprint.encode() + b"\0" + salt).digest()[:KEY_BYTES]
 
 
 def page_keys(parent: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
     """The keys of the whole pages in `tokens`, which follow the page (or root) named `parent`."""
-    data = array("I", tokens).tobytes()
-    page_bytes = 4 * page_size
+    whole_pages = memoryview(array("I", tokens))[: len(tokens) - len(tokens) % page_size]
     keys = []
-    for end in range(page_bytes, len(data) + 1, page_bytes):
-        parent = sha256(parent + data[end - page_bytes : end]).digest()[:KEY_BYTES]
+    for (page,) in iter_unpack(f"{4 * page_size}s", whole_pages):
+        parent = blake2b(parent + page).digest()[:KEY_BYTES]
         keys.append(parent)
     return keys
 

@@ -25,3 +25,7 @@ def test_keys_can_be_continued_from_any_page():
     first, second = page_keys(b"", TOKENS, 16)
     assert page_keys(first, TOKENS[16:], 16) == [second]
     assert split_page_id(page_id(second, 3)) == (second, 3)
+
+
+def test_keys_stay_what_the_disk_caches_of_users_are_named_by():
+    assert page_keys(root_key("model", b"salt"), TOKENS, 16)[1].hex() == "9f0873004371307a6ebbe88fd51d1f56"
