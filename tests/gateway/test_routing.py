@@ -89,10 +89,12 @@ def test_the_faster_tier_wins_and_a_longer_prefix_is_the_better_source():
 def test_the_faster_worker_wins_when_the_difference_is_more_than_noise():
     fleet = Fleet("d0 d1")
     prompts = [[number] * 500 for number in range(20)]
-    fleet.report("d0", prompt_tokens_per_second=900)
-    assert {fleet.route(prompt)[0] for prompt in prompts} == {"d0", "d1"}
     fleet.report("d0", prompt_tokens_per_second=6000)
-    assert {fleet.route(prompt)[0] for prompt in prompts} == {"d0"}
+    assert {fleet.route(prompt)[0] for prompt in prompts} == {"d0", "d1"}  # measured only at start-up
+    for tokens_per_second, chosen in {900: {"d0", "d1"}, 6000: {"d0"}}.items():
+        fleet.report("d0", prompt_tokens_per_second=tokens_per_second, prompt_tokens_computed=20_000)
+        fleet.report("d1", prompt_tokens_computed=20_000)
+        assert {fleet.route(prompt)[0] for prompt in prompts} == chosen
 
 
 def test_a_prompt_is_handed_over_when_it_would_stall_streams_and_prefill_has_time():

@@ -12,7 +12,7 @@ import numpy as np
 
 # In tokens computed, for each new token: evicting a token that was just written, and having done twice one's share.
 EVICT_WEIGHT = 6.0
-SHARE_WEIGHT = 15.0
+SHARE_WEIGHT = 20.0
 SHARE_TURNOVERS = 10.0  # for how long work is remembered
 _PARTS = 32
 
@@ -65,7 +65,8 @@ class Pressure:
         """For each worker and each of `tokens` new tokens: the cost of what it evicts, and of the work done lately."""
         last = np.minimum(self._begun + _PARTS * tokens / self._capacities, _PARTS - 1).astype(np.intp)
         evicted = self._means[np.arange(len(last)), last] * np.minimum(self._capacities / tokens, 1)
-        return EVICT_WEIGHT * evicted, SHARE_WEIGHT * self._shares
+        fair = self._shares.sum() / len(last)  # up to here work is free, so that evictions alone decide
+        return EVICT_WEIGHT * evicted, SHARE_WEIGHT * np.maximum(self._shares - fair, 0)
 
     def _set(self, worker: int, worths: np.ndarray) -> None:
         self._worths[worker], self._means[worker] = worths, worths.cumsum() / np.arange(1, _PARTS + 1)

@@ -29,11 +29,12 @@ NO_STATUS = Status(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 # Workers of one role are mostly alike, and their measurements are noisy. Within this factor of the median they count as
 # equal, or the one that was lucky would get all the work and the others' caches would stay empty.
 _ALIKE = 1.5
+_PROOF_TOKENS = 2**14  # until it has computed this many, its rates are little more than one sample taken at start-up
 # For a worker that has not said.
 _TOKENS_PER_SECOND, _STEP_SECONDS, _SEATS, _CAPACITY_PAGES = 1000.0, 0.02, 256, 2**16
 
 _FIELDS = np.dtype(
-    [(name, bool) for name in ("decodes", "transfers", "listed")]
+    [(name, bool) for name in ("decodes", "transfers", "listed", "proven")]
     + [(name, np.int64) for name in ("seed", "max_model_len", "seats", "queued_tokens", "requests", "turn")]
     + [("measured", float, 4)],  # seconds for a token, a step, a peer's byte and a disk's byte
     align=True,
@@ -93,6 +94,7 @@ class Member:
         peer, disk = (1 / rate if rate else 0 for rate in (status.peer_bytes_per_second, status.disk_bytes_per_second))
         token = 1 / (status.prompt_tokens_per_second or _TOKENS_PER_SECOND)
         self.set("measured", (token, status.step_seconds or _STEP_SECONDS, peer, disk))
+        self.set("proven", status.prompt_tokens_computed >= _PROOF_TOKENS)
         self._router.rates = None
 
     def book(self, booking: Booking) -> Booking:
@@ -238,7 +240,8 @@ class Router:
                 if (own := self.rates[:2, role]).size:
                     ranked, last = np.sort(own), own.shape[1] - 1
                     median = np.sqrt(ranked[:, last // 2, None] * ranked[:, -(-last // 2), None])
-                    self.rates[:2, role] = np.where((own < median * _ALIKE) & (own > median / _ALIKE), median, own)
+                    differs = self.table["proven"][role] & ((own > median * _ALIKE) | (own < median / _ALIKE))
+                    self.rates[:2, role] = np.where(differs, own, median)
         return self.rates
 
     def _mean_page_bytes(self, pages: int) -> float:

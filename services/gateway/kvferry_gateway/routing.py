@@ -21,10 +21,10 @@ RECOMPUTE_WEIGHT = 3
 BURST_WEIGHT = 16
 # A second copy adds nothing to the fleet's cache, so it costs all that it evicts, and this much besides.
 # The requests that use a prefix at once share that cost, which is what makes a hot prefix spread.
-COPY_WEIGHT = 0.5
+COPY_WEIGHT = 1
 # Pressures closer than the first are chosen between by lot. The second bounds the queue that pressure can cause.
 LOT_PRESSURE = 0.1
-MOST_PRESSURE = 4
+MOST_PRESSURE = 8
 # An answer's length is not known, and `max_tokens` is usually far above it.
 ANSWER_TOKENS = 128
 # A handover adds a step at prefill, a wait for the steps in flight at decode, and some round trips.
