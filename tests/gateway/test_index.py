@@ -32,7 +32,7 @@ def test_tables_agree_with_dictionaries_as_they_grow_and_come_and_go():
         chosen = rng.choice(len(names), rng.integers(1, 1000), replace=False)
         truths[number][chosen] = rng.integers(0, 4, len(chosen))
         tables.put(number, names[chosen] | truths[number][chosen], np.count_nonzero(truths[number]))
-        assert (tables.places(slice(None), names[:, None]).T == truths).all()
+        assert (truths == tables.places(slice(None), names[:, None]).T).all()
 
 
 def test_a_table_grows_when_records_compete_for_the_same_slots():

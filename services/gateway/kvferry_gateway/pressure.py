@@ -21,12 +21,12 @@ class Pressure:
     """Workers are numbered from 0, and removing one renumbers those after it."""
 
     def __init__(self) -> None:
-        self._capacities = np.zeros(0)  # in tokens
+        self._capacities: np.ndarray = np.zeros(0)  # in tokens
         # The worth of each part of each cache, next to be evicted first: 1 when written, and less with age.
-        self._worths = np.zeros((0, _PARTS))
-        self._means = np.zeros((0, _PARTS))  # of the parts up to each
-        self._begun = np.zeros(0)  # how much of the next part is overwritten
-        self._shares = np.zeros(0)  # of recent writes; 1 on average in a fleet that has run a while
+        self._worths: np.ndarray = np.zeros((0, _PARTS))
+        self._means: np.ndarray = np.zeros((0, _PARTS))  # of the parts up to each
+        self._begun: np.ndarray = np.zeros(0)  # how much of the next part is overwritten
+        self._shares: np.ndarray = np.zeros(0)  # of recent writes; 1 on average in a fleet that has run a while
 
     def add(self, capacity_tokens: float) -> None:
         """A new worker has an empty cache, but no arrears of work."""
