@@ -23,6 +23,7 @@ from kvferry_protocol.messages import FetchFailure, Origin
 _BATCHES_AT_ONCE = 2  # one is read while the other is gathered or scattered
 _ROOM_SECONDS = 5.0
 _RATE_SECONDS = 60.0
+_TIMED_BYTES = 2**20  # the time of a smaller batch is mostly latency, and says little of a rate
 
 Wanted = list[tuple[int, int]]  # the index and group of each page
 
@@ -63,20 +64,22 @@ class Fetcher:
                 began = time.perf_counter()
                 pages = await peer.read(grant, [group for _, group in names])
                 self.bytes_received += self._tiers.slab.size(pages)
-                self.peer_meter.add(self._tiers.slab.size(pages), time.perf_counter() - began)
+                self._measure(self.peer_meter, pages, began)
                 for page, (key, _) in zip(pages, names, strict=False):
                     self._tiers.slab.pool.name(page, key)
                 return pages
 
             if await self._bring(request, missing, "peer", from_peer):
-                holder, rate = request.source.worker_id, self.peer_meter.rate / 1e9
-                log.info("request %s fetched %d pages from %s at %.2f GB/s", request.id, len(missing), holder, rate)
+                rate = f" at {self.peer_meter.rate / 1e9:.2f} GB/s" if self.peer_meter.rate else ""
+                log.info(
+                    "request %s fetched %d pages from %s%s", request.id, len(missing), request.source.worker_id, rate
+                )
 
     async def _from_disk(self, names: list[Name]) -> list[Page]:
         began = time.perf_counter()
         pages = await self._tiers.stage(names, _ROOM_SECONDS)
         if pages:
-            self.disk_meter.add(self._tiers.slab.size(pages), time.perf_counter() - began)
+            self._measure(self.disk_meter, pages, began)
         elif self._tiers.holds(*names[0]):
             raise FetchError("slab_full", "the slab stayed full")
         else:
@@ -119,3 +122,7 @@ class Fetcher:
             self._tiers.device.name(page, request.keys[index])
             request.origins[index] = origin
         self._tiers.slab.release(sources)
+
+    def _measure(self, meter: Meter, pages: list[Page], began: float) -> None:
+        if (size := self._tiers.slab.size(pages)) >= _TIMED_BYTES:
+            meter.add(size, time.perf_counter() - began)

@@ -1,6 +1,7 @@
 """Workers publish their pages to the launcher's Redis, and gateways route by what they read there."""
 
 import json
+from itertools import count
 from urllib.parse import urlsplit
 
 import openai
@@ -11,6 +12,7 @@ from benchmarks.servers import KVFERRY, Server, free_port
 from tests.fleet.harness import PAGE, Fleet, Replacement, assert_greedy, eventually, needs_redis, prompt_of
 
 pytestmark = needs_redis
+SEEDS = count(1000)
 
 
 @pytest.fixture(scope="module")
@@ -19,27 +21,35 @@ def fleet(tiny_llama):
         yield fleet
 
 
-def test_a_new_gateway_sends_each_prompt_to_the_worker_that_redis_names(fleet):
-    prompts = [prompt_of(10 * PAGE + 1, seed) for seed in range(4)]
-    for prompt in prompts:
+def one_prompt_on_each_worker(fleet):
+    """A hash decides where a new prompt goes, so this sends some until both workers have had one."""
+    prompts = {}
+    while len(prompts) < 2:
+        before = {worker["id"]: worker["prompt_tokens_computed"] for worker in fleet.workers()}
+        prompt = prompt_of(10 * PAGE + 1, next(SEEDS))
         fleet.complete(prompt, 1)
-    fleet.work()
-    assert [worker["prompt_tokens_computed"] for worker in fleet.workers()] == [2 * (10 * PAGE + 1)] * 2
+        fleet.work()
+        prompts |= {w["id"]: prompt for w in fleet.workers() if w["prompt_tokens_computed"] > before[w["id"]]}
+    return list(prompts.values())
+
+
+def test_a_new_gateway_sends_each_prompt_to_the_worker_that_redis_names(fleet):
+    prompts = one_prompt_on_each_worker(fleet)
+    pages = {w["id"]: w["prompt_tokens_computed"] // (10 * PAGE + 1) * 10 for w in fleet.workers()}
 
     port = free_port()
     with Server([*KVFERRY, "gateway", "--port", port], port, fleet.member("gateway").environ()) as second:
-        eventually(lambda: [w["published_pages"] for w in json.loads(second.get("/fleet")[1])["workers"]] == [20, 20])
+        eventually(
+            lambda: {w["id"]: w["published_pages"] for w in json.loads(second.get("/fleet")[1])["workers"]} == pages
+        )
         client = openai.OpenAI(base_url=f"{second.url}/v1", api_key="none")
-        for index in (0, 2, 1, 3):  # an order in which taking turns would miss
+        for index in (0, 0, 1, 1):  # an order in which taking turns would miss
             usage = client.completions.create(model=fleet.model, prompt=prompts[index], max_tokens=1).usage
             assert usage.prompt_tokens_details.cached_tokens == 10 * PAGE
 
 
 def test_a_worker_restarted_on_its_port_is_not_credited_with_its_old_pages(fleet, tiny_llama):
-    prompts = [prompt_of(10 * PAGE + 1, seed) for seed in range(2)]
-    for prompt in prompts:
-        fleet.complete(prompt, 1)
-    fleet.work()
+    prompts = one_prompt_on_each_worker(fleet)
     eventually(lambda: all(worker["published_pages"] for worker in fleet.workers()))
     old_ids = [worker["id"] for worker in fleet.workers()]
     victim = fleet.member("decode")
