@@ -24,7 +24,7 @@ from benchmarks.workloads import random_prompt
 from kvferry_protocol.sizes import format_size
 
 WORKERS = 4
-SGLANG, BASELINE = "sglang-router", "round-robin"
+SGLANG, BASELINE, NO_PREFILL = "sglang-router", "round-robin", "cache-aware, --prefill 0"
 HEADER = ["Routing", "Requests/s", "Against round-robin", "Hit rate", "Median first token", "Computed", "Fetched"]
 
 
@@ -50,8 +50,9 @@ def launch(name: str, options: argparse.Namespace) -> Iterator[tuple[Server, lis
     memory = "--kv-cache-size", options.kv_cache_size, "--host-cache-size", options.host_cache_size
     with ExitStack() as stack:
         if name != SGLANG:
-            roles = "--prefill", WORKERS // 2, "--decode", WORKERS // 2
-            fleet = stack.enter_context(Kvferry(options.model, *memory, *roles, "--routing-policy", name))
+            prefill, policy = (0, "cache-aware") if name == NO_PREFILL else (WORKERS // 2, name)
+            roles = "--prefill", prefill, "--decode", WORKERS - prefill
+            fleet = stack.enter_context(Kvferry(options.model, *memory, *roles, "--routing-policy", policy))
             yield fleet, [fleet]
             return
         # They share the cores as one fleet's workers do. Otherwise each would run a thread on every core.
@@ -95,7 +96,7 @@ async def compare_routing(options: argparse.Namespace) -> None:
     prompts, prefix_tokens = grouped_prompts(options), options.groups * options.prefix_tokens
     rates, cells = {}, {}
     async with open_session() as session:
-        for name in ["cache-aware", BASELINE, *([SGLANG] if options.sglang_router else [])]:
+        for name in ["cache-aware", BASELINE, NO_PREFILL, *([SGLANG] if options.sglang_router else [])]:
             print(f"Timing {name}", file=sys.stderr)
             with launch(name, options) as (front, fleets):
                 if (held := held_tokens(fleets[0])) >= prefix_tokens:

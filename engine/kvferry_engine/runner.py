@@ -91,7 +91,8 @@ class Runner:
         carried, chunk_lengths, last_rows = [], [], {}
 
         def is_chunk(span: tuple[Request, int, int, bool]) -> bool:
-            return span[2] - span[1] > SHORT_EXTENSION or not span[3]
+            _, start, end, samples = span
+            return not samples or end - start > SHORT_EXTENSION or (end - start - 1) * end > self._kernels.cheap_rereads
 
         for span in sorted(step.spans, key=is_chunk):
             request, start, end, _ = span

@@ -111,6 +111,8 @@ class Kernels(ABC, Generic[Weight]):
     """The operations for one device, with weights and KV of one dtype."""
 
     layout: str  # names the order of bytes in a page; part of the model fingerprint
+    # A short extension runs as single rows, each reading the whole context, if that rereads no more tokens than this.
+    cheap_rereads = 2**17
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -30,7 +30,9 @@ class Page:
 
 
 class Pool:
-    def __init__(self, layout: Layout, blocks: int) -> None:
+    def __init__(self, layout: Layout, blocks: int, *, spare_first: bool = False) -> None:
+        """With `spare_first`, spare pages' blocks are reused before free ones, which may not be mapped yet."""
+        self._spare_first = spare_first
         self.layout = layout
         self.blocks = blocks
         self.room = blocks
@@ -61,7 +63,8 @@ class Pool:
     def allocate(self, group: int) -> Page:
         """A blank page, which the caller must `hold` at once."""
         count = self.layout.groups[group].blocks
-        while len(self._free) < count:
+        wanted = len(self._free) + count if self._spare_first else 0
+        while len(self._free) < count or (self._spare and len(self._free) < wanted):
             spare = bool(self._spare)
             page, _ = (self._spare if spare else self._idle).popitem(last=False)
             del self._cached[page.group][page.key]

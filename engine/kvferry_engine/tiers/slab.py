@@ -21,7 +21,7 @@ _BATCH_BYTES = 16 * 2**20
 class Slab:
     def __init__(self, arena: Arena, blocks: int, device: Device, on_device: Pool) -> None:
         layout = arena.layout
-        self.pool = Pool(layout, blocks)
+        self.pool = Pool(layout, blocks, spare_first=True)
         self.block_bytes = layout.block_bytes
         self.memory = device.host_empty(blocks * layout.block_bytes)
         self.copier = Copier(arena, self.memory, device)

@@ -26,6 +26,7 @@ class CpuKernels(Kernels[PackedWeight]):
     """Activations and arithmetic are float32, whatever the dtype of weights and KV. For use by one thread at a time."""
 
     layout = pages.LAYOUT
+    cheap_rereads = 4096  # about the time that recording a pass takes
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, core_table: str | os.PathLike[str] | None = None
