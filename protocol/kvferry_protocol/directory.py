@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -69,6 +70,7 @@ class Update:
 
     reset: bool
     records: Records  # at most one for a page
+    lapsed: bool = False  # Redis has been away for long: what it said is now only a guess, until the next snapshot
 
 
 class _Link:
@@ -205,13 +207,17 @@ class Follower:
                     reading.cancel()  # a blocked read knows nothing of the new stream
 
     async def _read(self) -> None:
+        heard = time.monotonic()
         while self._positions:
             try:
                 async with asyncio.timeout(_BLOCK_SECONDS + TIMEOUT_SECONDS):
                     streams: Any = await self._link.redis.xread(self._positions, count=16, block=_BLOCK_SECONDS * 1000)
             except (RedisError, OSError) as error:
+                if time.monotonic() - heard > EXPIRY_SECONDS:
+                    self._lapse()
                 await self._link.failed(error)
                 continue
+            heard = time.monotonic()
             self._link.worked()
             for name, entries in streams:
                 stream = name.decode()
@@ -219,5 +225,12 @@ class Follower:
                     if stream not in self._readers or self._joined.is_set():  # it may be starting over
                         break
                     self._positions[stream] = position
-                    self._readers[stream](Update(b"reset" in fields, np.frombuffer(fields.get(b"pages", b""), "<i8")))
+                    pages = fields.get(b"pages", b"")
+                    self._readers[stream](Update(b"reset" in fields, np.frombuffer(pages, "<i8", len(pages) // 8)))
                     await asyncio.sleep(0)
+
+    def _lapse(self) -> None:
+        for stream, position in self._positions.items():
+            if position != b"0":
+                self._positions[stream] = b"0"
+                self._readers[stream](Update(False, np.zeros(0, np.int64), lapsed=True))

@@ -222,3 +222,25 @@ def test_a_malformed_url_is_refused_without_showing_its_password():
     with pytest.raises(SetupError, match="--redis-url") as caught:
         Follower("redis://:hunter2@host:port")
     assert "hunter2" not in str(caught.value)
+
+
+async def test_a_follower_says_once_that_a_long_outage_has_made_its_news_old(server, start, monkeypatch):
+    follower, updates = Follower(server.url), []
+    start(Holder(server.url, "a", range(10)).publisher)
+    start(follower)
+    follower.follow("a", updates.append)
+    await until(lambda: any(len(update.records) for update in updates))
+    monkeypatch.setattr(directory, "EXPIRY_SECONDS", 0)
+    server.kill()
+    await until(lambda: updates[-1].lapsed)
+    await asyncio.sleep(0.1)
+    assert sum(update.lapsed for update in updates) == 1
+
+
+async def test_a_malformed_entry_does_not_stop_a_follower(server, start):
+    follower = Follower(server.url)
+    start(follower)
+    pages = follow(follower, "a")
+    for data in (b"odd", (16 | PLACES["device"]).to_bytes(8, "little")):
+        server.client.xadd(stream_name("a"), {"pages": data})
+    await until(lambda: pages == {page(1): "device"})

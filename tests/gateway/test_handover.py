@@ -182,3 +182,19 @@ async def test_a_request_that_kills_workers_is_not_given_the_whole_fleet(start_g
     reply = await gateway.complete("a")
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "worker_lost")
     assert len(gateway.service.fleet.workers) == 1
+
+
+async def test_an_answer_of_no_stated_length_can_go_to_a_worker_with_a_slightly_lower_limit(
+    start_gateway, start_worker
+):
+    longest, other = [await start_worker("decode", max_model_len=limit) for limit in (8016, 8000)]
+    gateway = await start_gateway(longest, other)
+    longest.report(running=500, queued_tokens=10**6)
+    await until(lambda: any(known.status.running for known in gateway.service.fleet.workers.values()))
+    for each in (longest, other):
+        each.answer = [100, 2]
+    messages = [{"role": "user", "content": "Hello"}]
+    await gateway.client.chat.completions.create(model="smol", messages=messages)
+    assert (len(longest.got(Generate)), len(other.got(Generate))) == (0, 1)
+    await gateway.complete([5] * 10, max_tokens=8006)
+    assert (len(longest.got(Generate)), len(other.got(Generate))) == (1, 1)

@@ -115,3 +115,14 @@ def test_a_worker_that_left_changes_nothing_for_the_others():
     gone.saw(KEYS)
     index.add(100)
     assert index.match(KEYS).pages.tolist() == [4, 0]
+
+
+def test_what_redis_said_before_a_long_outage_ages_like_what_was_seen():
+    index = Index([Full()], 16)
+    worker = index.add(200)
+    publish(worker, KEYS)
+    worker.apply(Update(False, page_records({}), lapsed=True))
+    assert index.match(KEYS).pages[0] == len(KEYS)
+    for number in range(50):
+        worker.saw(page_keys(b"%d" % number, range(160), 16))
+    assert index.match(KEYS).pages[0] == 0

@@ -168,3 +168,39 @@ def test_round_robin_takes_turns_and_never_fetches():
         routes.append(fleet.route(PREFIX + [number] * 40, "always", book=True))
         fleet.answers_end()
     assert routes == [(f"d{turn % 3}", f"p{turn % 2}", None) for turn in range(6)]
+
+
+def test_a_worker_whose_fetches_keep_failing_computes_for_itself_and_is_tried_again_later():
+    fleet = Fleet("p0 d0")
+    for failures, prefill in ((1, "p0"), (2, "p0"), (3, None)):
+        fleet.report("d0", fetch_failures_by_reason={"timeout": failures, "not_held": 50})
+        assert fleet.route([*PREFIX, 1]) == ("d0", prefill, None)
+    for _ in range(30):
+        fleet.report("d0")
+    assert fleet.route([*PREFIX, 1]) == ("d0", "p0", None)
+
+
+def test_a_burst_stays_together_when_its_first_request_is_cancelled():
+    fleet = Fleet("d0 d1 d2 d3")
+    (worker, *_), *_ = (fleet.route([*PREFIX, *[number] * 40], book=True) for number in range(4))
+    leader = fleet.bookings.pop(0)
+    leader.member.release(leader)
+    assert fleet.router.table["queued_tokens"].sum() == len(PREFIX) + 3 * 40
+    assert {fleet.route([*PREFIX, *[number] * 40], book=True)[0] for number in range(4, 12)} == {worker}
+    fleet.answers_end()
+    assert not fleet.router.coming
+    assert not fleet.router.table["queued_tokens"].any()
+
+
+def test_a_prefill_worker_that_has_left_dns_gets_no_work_even_as_the_last():
+    fleet = Fleet("p0 d0")
+    fleet.members["p0"].set("listed", False)
+    assert fleet.route([*PREFIX, 1], "always") == ("d0", None, None)
+
+
+@pytest.mark.parametrize("disaggregate", ["auto", "always"])
+def test_a_request_does_not_wait_for_a_seat_beside_its_pages_while_another_worker_is_idle(disaggregate):
+    fleet = Fleet("p0 d0 d1", seats=1)
+    fleet.hold("d0", PREFIX)
+    fleet.report("d0", running=1)
+    assert fleet.route([*PREFIX, *[1] * 40], disaggregate)[0] == "d1"

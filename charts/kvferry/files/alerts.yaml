@@ -7,11 +7,13 @@ groups:
         expr: |
           max by (namespace, job) (up) == 0
             and on (namespace, job) last_over_time(kvferry:workers[1d])
+          or
+          max by (namespace, job) (last_over_time(kvferry:workers[15m])) unless on (namespace, job) up
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: No gateway of {{ $labels.job }} answers.
-          description: Every scrape fails. Read the service's status and the gateways' logs.
+          description: Every scrape fails, or there is no pod to scrape. Read the service's status and the gateways' logs.
 
       - alert: KvferryNoDecodeWorker
         expr: min by (namespace, job) (kvferry:workers{role="decode"}) == 0

@@ -122,7 +122,7 @@ class _Exchange:
         service, reply_type = self._service, self._endpoint.reply_type
         body, prompt, sampling = await self._prepare(data)
         salt = subdivide(self._tenant.salt, body.cache_salt)
-        generation = Generation(service.fleet, service.policy, self._id, prompt, salt, sampling)
+        generation = Generation(service.fleet, service.policy, self._id, prompt, salt, sampling, not body.asked_tokens)
 
         def usage() -> Usage:
             return Usage(len(prompt), min(generation.cached_tokens, len(prompt)), self._completion_tokens)

@@ -31,8 +31,17 @@ class Generation:
     """Call `start`, then `next` until it gives a finish reason, and `close` whatever happens."""
 
     def __init__(
-        self, fleet: Fleet, policy: Disaggregate, request_id: str, prompt: list[int], salt: bytes, sampling: Sampling
+        self,
+        fleet: Fleet,
+        policy: Disaggregate,
+        request_id: str,
+        prompt: list[int],
+        salt: bytes,
+        sampling: Sampling,
+        open_ended: bool,
     ) -> None:
+        """An `open_ended` request named no length, so its answer may end at its worker's limit."""
+        self._open_ended = open_ended
         self.attempts = 0
         self._fleet = fleet
         self._policy = policy
@@ -95,8 +104,8 @@ class Generation:
     async def _dispatch(self) -> Job:
         tokens = self._tokens
         total_tokens = self._prompt_tokens + self._sampling.max_tokens
-        while not (route := self._route(total_tokens - len(tokens))):
-            await self._fleet.decoders(total_tokens, self._fingerprint)
+        while not (route := self._route(self._needed_tokens(total_tokens) - len(tokens))):
+            await self._fleet.decoders(self._needed_tokens(total_tokens), self._fingerprint)
         self._fingerprint = route.decode.announce.fingerprint
         router = self._fleet.routers[self._fingerprint]
         answering, filling = router.book(route, self._keys[self._fingerprint], len(tokens))
@@ -119,6 +128,13 @@ class Generation:
         names = (member.announce.worker_id if member else "none" for member in route[:3])
         log.debug("request %s goes to decode %s, prefill %s, holder %s", self._request_id, *names)
         return job
+
+    def _needed_tokens(self, total_tokens: int) -> int:
+        """The context that a decode worker must have. Limits that come from free memory differ a little."""
+        if not self._open_ended:
+            return total_tokens
+        longest = max((w.announce.max_model_len for w in self._fleet.able("decode", 0, self._fingerprint)), default=0)
+        return max(min(total_tokens, longest * 9 // 10), len(self._tokens) + 1)
 
     def _route(self, max_tokens: int) -> Route | None:
         routes = [

@@ -135,6 +135,11 @@ class WorkerIndex:
         if update.reset:
             self._index.tables.slots(self.number)[:] = 0
             self._pages = self.published_pages = 0
+        if update.lapsed:
+            slots = self._index.tables.slots(self.number)
+            published = (slots & PLACE_MASK > 0) & (slots & PLACE_MASK < _FIRST_ERA)
+            slots[published] = slots[published] & ~PLACE_MASK | _FIRST_ERA + self._era
+            self.published_pages = 0
         before, after = self._places(update.records & ~PLACE_MASK), update.records & PLACE_MASK
         self.published_pages += _count(after) - _count((before > 0) & (before < _FIRST_ERA))
         self._put(update.records, _count(after) - _count(before))

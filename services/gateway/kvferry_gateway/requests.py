@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 import secrets
+from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -97,8 +98,12 @@ class Body(msgspec.Struct, kw_only=True):
     def stops(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
-    def tokenize(self, text: ModelText, max_model_len: int) -> list[int]:
-        raise NotImplementedError
+    @property
+    def asked_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @abstractmethod
+    def tokenize(self, text: ModelText, max_model_len: int) -> list[int]: ...
 
     def sampling(self, text: ModelText, prompt: list[int], max_model_len: int, vocab_size: int) -> Sampling:
         """Check the request against the model, and fill in the model's defaults."""
@@ -107,7 +112,7 @@ class Body(msgspec.Struct, kw_only=True):
         _check_vocabulary(prompt, vocab_size, self.prompt_field)
         _check_vocabulary(self.stop_token_ids, vocab_size, "stop_token_ids")
         room = max_model_len - len(prompt)
-        asked = self.max_completion_tokens or self.max_tokens
+        asked = self.asked_tokens
         if room < (asked or 1):
             raise too_long(
                 f"this model's maximum context length is {max_model_len} tokens, but the prompt has {len(prompt)} and "

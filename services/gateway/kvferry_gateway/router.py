@@ -20,7 +20,7 @@ import numpy as np
 from kvferry_gateway.index import Index
 from kvferry_gateway.pressure import Pressure
 from kvferry_gateway.routing import Disaggregate, Prompt, Workers, choose
-from kvferry_protocol.messages import Announce, Status
+from kvferry_protocol.messages import Announce, FetchFailure, Status
 from kvferry_protocol.reach import needed_pages
 
 Policy = Literal["cache-aware", "round-robin"]
@@ -30,6 +30,9 @@ NO_STATUS = Status(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 # equal, or the one that was lucky would get all the work and the others' caches would stay empty.
 _ALIKE = 1.5
 _PROOF_TOKENS = 2**14  # until it has computed this many, its rates are little more than one sample taken at start-up
+# After so many failures of the network in a row, a worker's fetches are priced out for so many statuses.
+_NETWORK_FAILURES: tuple[FetchFailure, ...] = ("unreachable", "timeout", "transfer")
+_BROKEN_FAILURES, _BROKEN_STATUSES, _BROKEN_BYTE_SECONDS = 3, 30, 1.0
 # For a worker that has not said.
 _TOKENS_PER_SECOND, _STEP_SECONDS, _SEATS, _CAPACITY_PAGES = 1000.0, 0.02, 256, 2**16
 
@@ -51,7 +54,10 @@ class Booking:
     compute_tokens: int
     first_new: bytes | None  # the first page that the worker gains by it, unless by a handover
     last_shared: bytes | None  # the page after which the request resumes
-    queued: bool = True
+
+    @property
+    def queued(self) -> bool:
+        return self in self.member.queued
 
 
 class Route(NamedTuple):
@@ -79,6 +85,8 @@ class Member:
         self._router = router
         self._own_requests = self._own_compute_tokens = 0
         self._foreign_requests = self._foreign_queued_tokens = 0
+        self.queued: dict[Booking, None] = {}
+        self._failures_in_a_row = self._broken_statuses = 0
 
     def report(self, status: Status) -> None:
         pressure, number = self._router.pressure, self.index.number
@@ -87,13 +95,16 @@ class Member:
         elif (written := _written_tokens(status) - _written_tokens(self.status)) > 0:
             pressure.reused(number, _reused_tokens(status) - _reused_tokens(self.status))
             pressure.wrote(number, written)
+        broken = self._fetches_are_broken(status)
         self.status = status
         self._foreign_queued_tokens = max(0, status.queued_tokens - self.own_queued_tokens)
         self._foreign_requests = max(0, status.running + status.waiting - self._own_requests)
         self._set_load()
         peer, disk = (1 / rate if rate else 0 for rate in (status.peer_bytes_per_second, status.disk_bytes_per_second))
         token = 1 / (status.prompt_tokens_per_second or _TOKENS_PER_SECOND)
-        self.set("measured", (token, status.step_seconds or _STEP_SECONDS, peer, disk))
+        self.set(
+            "measured", (token, status.step_seconds or _STEP_SECONDS, _BROKEN_BYTE_SECONDS if broken else peer, disk)
+        )
         self.set("proven", status.prompt_tokens_computed >= _PROOF_TOKENS)
         self._router.rates = None
 
@@ -103,8 +114,8 @@ class Member:
         self._own_compute_tokens += booking.compute_tokens
         self._set_load()
         self.set("turn", next(self._router.turns))
-        if booking.first_new:
-            self._router.coming.setdefault(booking.first_new, []).append(booking)
+        self.queued[booking] = None
+        self._bring(booking, booking.first_new)
         if booking.last_shared:
             self._router.sharers[booking.last_shared] += 1
         return booking
@@ -113,15 +124,13 @@ class Member:
         """The worker is done with the prompt. Only the first call counts."""
         if not booking.queued:
             return
-        booking.queued = False
+        del self.queued[booking]
+        if booking.first_new and not computed:
+            self._pass_on(booking.keys, booking.keys.index(booking.first_new))
         self.own_queued_tokens -= booking.prompt_tokens
         self._own_compute_tokens -= booking.compute_tokens
         self._set_load()
-        if booking.first_new:
-            bookings = self._router.coming[booking.first_new]
-            bookings.remove(booking)
-            if not bookings:
-                del self._router.coming[booking.first_new]
+        self._bring(booking, None)
         if computed:
             self.index.saw(booking.keys)
 
@@ -135,6 +144,40 @@ class Member:
     def set(self, field: str, value: object) -> None:
         if self.index.number >= 0:
             self._router.table[field][self.index.number] = value
+
+    def _bring(self, booking: Booking, first_new: bytes | None) -> None:
+        """Say from which page on a booking brings its prefix to this worker, if it does."""
+        coming = self._router.coming
+        if booking.first_new and booking in coming.get(booking.first_new, ()):
+            coming[booking.first_new].remove(booking)
+            if not coming[booking.first_new]:
+                del coming[booking.first_new]
+        booking.first_new = first_new
+        if first_new:
+            coming.setdefault(first_new, []).append(booking)
+
+    def _pass_on(self, keys: Sequence[bytes], first_new: int) -> None:
+        """The request that was to bring these pages has gone, so the one that shares most of them will."""
+        heir = max(self.queued, key=lambda booking: _shared_pages(keys, booking.keys), default=None)
+        if heir and (pages := _shared_pages(keys, heir.keys) - first_new) > 0:
+            tokens = min(pages * self.announce.page_size, heir.prompt_tokens - heir.compute_tokens)
+            heir.compute_tokens += tokens
+            self._own_compute_tokens += tokens
+            if heir.first_new not in keys[:first_new]:
+                self._bring(heir, keys[first_new])
+
+    def _fetches_are_broken(self, status: Status) -> bool:
+        before, after = (
+            sum(each.fetch_failures_by_reason.get(reason, 0) for reason in _NETWORK_FAILURES)
+            for each in (self.status, status)
+        )
+        self._failures_in_a_row += after - before
+        self._broken_statuses -= 1
+        if status.kv_bytes_received > self.status.kv_bytes_received:
+            self._failures_in_a_row = self._broken_statuses = 0
+        elif after > before and self._failures_in_a_row >= _BROKEN_FAILURES:
+            self._broken_statuses = _BROKEN_STATUSES
+        return self._broken_statuses > 0
 
     def _set_load(self) -> None:
         self.set("queued_tokens", self._own_compute_tokens + self._foreign_queued_tokens)
@@ -185,7 +228,9 @@ class Router:
         decodes = self._eligible(table["decodes"] & (table["max_model_len"] >= tokens + max_tokens))
         if not decodes.any():
             return None
-        fills = self._eligible(~table["decodes"] & table["transfers"] & (table["max_model_len"] >= tokens))
+        fills = ~table["decodes"] & table["transfers"] & (table["max_model_len"] >= tokens)
+        # Decode can do without prefill, so one that has left DNS is used only by decode workers that have left too.
+        fills = self._eligible(fills & table["listed"] if table["listed"][decodes].any() else fills)
         held = self.index.match(keys)
         coming, most = self._coming_pages(keys), int(held.pages.max())
         # Requests that share a new prefix share its first page, whichever gateways they come through.

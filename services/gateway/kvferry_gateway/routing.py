@@ -27,6 +27,8 @@ LOT_PRESSURE = 0.1
 MOST_PRESSURE = 8
 # An answer's length is not known, and `max_tokens` is usually far above it.
 ANSWER_TOKENS = 128
+# The answers that are found holding seats are the long ones, and may be far longer.
+SEATED_TOKENS = 2048
 # A handover adds a step at prefill, a wait for the steps in flight at decode, and some round trips.
 HANDOVER_STEPS = 3
 HANDOVER_SECONDS = 0.005
@@ -142,8 +144,8 @@ def _best_holder(w: Workers, load_page_seconds: ndarray) -> int:
 def _answering_seconds(prompt: Prompt, w: Workers) -> ndarray:
     """Each of the answer's tokens is one more row in a step of every stream, and it may have to wait for a seat."""
     turns = np.maximum(w.requests + 1 - w.seats, 0) / w.seats
-    answer_tokens = min(prompt.max_tokens, ANSWER_TOKENS)
-    return answer_tokens * (w.requests * w.token_seconds + turns * (w.step_seconds + w.seats * w.token_seconds))
+    seat_seconds = turns * SEATED_TOKENS * (w.step_seconds + w.seats * w.token_seconds)
+    return min(prompt.max_tokens, ANSWER_TOKENS) * w.requests * w.token_seconds + seat_seconds
 
 
 def _cheapest(seconds: ndarray, allowed: ndarray) -> tuple[int, float]:
