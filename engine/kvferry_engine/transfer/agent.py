@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 Blocks = Sequence[Sequence[int]]  # of each of several pages
 
 _IDLE_MICROSECONDS = 100_000  # at NIXL's default of 0, its progress thread spins a whole core
+_EAGER_SECONDS = 0.005  # a batch over shared memory or RDMA is done by then, and goes faster for being polled
 _FIRST_POLL_SECONDS = 0.001
 _LAST_POLL_SECONDS = 0.5
 
@@ -63,15 +64,20 @@ class Agent:
         """Copy a peer's slab blocks to ours. Cancelling this would not stop the bytes, so see it to its end."""
         size, runs = self._slab.block_bytes, merge_runs(chain(*targets), chain(*sources))
 
-        def prepare() -> object:
+        def start() -> tuple[object, str]:
             local = [(self.address.address + target * size, count * size, 0) for target, _, count in runs]
             remote = [(peer.address + source * size, count * size, 0) for _, source, count in runs]
             descriptors = self._agent.get_xfer_descs
-            return self._agent.initialize_xfer("READ", descriptors(local, "DRAM"), descriptors(remote, "DRAM"), name)
+            handle = self._agent.initialize_xfer("READ", descriptors(local, "DRAM"), descriptors(remote, "DRAM"), name)
+            began, state = time.perf_counter(), self._agent.transfer(handle)
+            while state == "PROC" and time.perf_counter() - began < _EAGER_SECONDS:
+                state = self._agent.check_xfer_state(handle)
+            self.read_seconds += time.perf_counter() - began
+            return handle, state
 
-        began, handle = time.perf_counter(), await self._call(prepare)
+        handle, state = await self._call(start)
+        began, delay = time.perf_counter(), _FIRST_POLL_SECONDS
         try:
-            state, delay = await self._call(self._agent.transfer, handle), _FIRST_POLL_SECONDS
             while state == "PROC":
                 await asyncio.sleep(delay)
                 delay = min(delay * 1.1, _LAST_POLL_SECONDS)
