@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec.json import encode
@@ -32,7 +33,7 @@ def event(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
 
 
-class Reply:
+class Reply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -76,11 +77,11 @@ class Reply:
                 (choice if self.continues_prompt else document)["prompt_token_ids"] = self._prompt
         return document
 
-    def _message(self, text: str) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _message(self, text: str) -> dict[str, Any]: ...
 
-    def _delta(self, text: str, first: bool) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _delta(self, text: str, first: bool) -> dict[str, Any]: ...
 
 
 class CompletionReply(Reply):
