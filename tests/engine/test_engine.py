@@ -146,6 +146,9 @@ async def test_cancelling_or_hanging_up_stops_work_and_frees_every_page(llama):
             await asyncio.sleep(attempt / 5000)
             for request_id in ids:
                 decode.connection.send(Cancel(request_id))
+        before = (await decode.settle()).generation_tokens
+        said = [inbox.get_nowait() for inbox in decode.inbox.values() for _ in range(inbox.qsize())]
+        assert not any(getattr(message, "finish_reason", None) for message in said)
         await decode.start(prompt_of(5), 4000)
         decode.connection.close()
-        assert (await decode.settle()).generation_tokens < 3000
+        assert (await decode.settle()).generation_tokens - before < 3000

@@ -43,7 +43,8 @@ async def test_answers_match_cold_warm_through_prefill_and_after_eviction_and_pr
     async with worker(tmp_path, "prefill", **options) as prefill:
         layout = prefill.engine.pool.layout
         least = layout.most_blocks(LONGEST, 2 * STEP_TOKENS) * layout.block_bytes
-        async with worker(tmp_path, kv_cache_size=least, **options) as decode:
+        slab = layout.lanes * layout.block_bytes  # too small to keep what the device evicts
+        async with worker(tmp_path, kv_cache_size=least, host_cache_size=slab, **options) as decode:
             alone, both = await gateway("never", decode), await gateway("always", prefill, decode)
             prompt = prompt_of(100)
             assert await cached_tokens(alone, prompt) == 0

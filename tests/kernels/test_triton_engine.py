@@ -42,6 +42,7 @@ def test_the_engine_matches_transformers_on_the_triton_kernels(interpreter, tmp_
 
 def logits_of(folder, prompt):
     """The logits behind two greedy tokens, and those tokens."""
+    from kvferry_engine.runner import Pace, Runner
     from kvferry_kernels.triton import TritonKernels
     from tests.engine.harness import worker
 
@@ -49,7 +50,7 @@ def logits_of(folder, prompt):
     kernels.sample = lambda logits, rows: seen.append(logits.tolist()[0]) or logits.argmax(1).int()
 
     async def ask():
-        with patch("kvferry_engine.runner.Runner.warm_up"):  # the interpreter has nothing to compile
+        with patch.object(Runner, "warm_up", return_value=Pace(1, 1.0, 1.0)):  # the interpreter compiles nothing
             async with worker(folder, kernels=kernels) as decode:
                 return (await decode.generate(prompt, 2)).tokens
 
