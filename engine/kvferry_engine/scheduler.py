@@ -7,7 +7,7 @@ scheduled before the one before them is committed, so a request keeps its seat a
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
+from bisect import insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -16,6 +16,7 @@ from operator import attrgetter
 from kvferry_engine.cache.holding import Holding
 from kvferry_engine.cache.pool import Page, Pool
 from kvferry_engine.request import Request
+from kvferry_protocol.keys import shared_pages
 from kvferry_protocol.reach import resume_point
 
 STEPS_IN_FLIGHT = 2
@@ -176,7 +177,7 @@ class Scheduler:
         """Whether an admitted request is about to bring a prefix that this one shares."""
         for leader in self.prompting:
             most = min(request.reusable_pages(self._page_size), leader.prompt_end // self._page_size)
-            shared = bisect_left(range(most), True, key=lambda index: request.keys[index] != leader.keys[index])
+            shared = min(shared_pages(request.keys, leader.keys), most)
             tokens = shared * self._page_size
             coming = leader.computed < tokens or (leader.fetching and leader.holding.awaits(shared - 1))
             if coming and tokens - leader.cached >= _WORTH_WAITING:

@@ -7,6 +7,7 @@ salt. Equal keys therefore mean an equal model, tenant and prefix, in any proces
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from hashlib import blake2b
 from struct import iter_unpack
@@ -26,6 +27,11 @@ def page_keys(parent: bytes, tokens: Sequence[int], page_size: int) -> list[byte
         parent = blake2b(parent + page).digest()[:KEY_BYTES]
         keys.append(parent)
     return keys
+
+
+def shared_pages(keys: Sequence[bytes], others: Sequence[bytes]) -> int:
+    """How many first pages two requests share. Keys are chained, so once they differ they never agree again."""
+    return bisect_left(range(min(len(keys), len(others))), True, key=lambda page: keys[page] != others[page])
 
 
 def page_id(key: bytes, group: int) -> bytes:

@@ -145,13 +145,12 @@ class Tiers:
 
     def _write_back(self, page: Page, spare: bool) -> None:
         self._announce(page)
-        if self.slab.pool.find(page.key, page.group):
+        if spare or self.slab.pool.holds(page.key, page.group):
             self.slab.pool.touch(page.key, page.group, spare=spare)
-        if not spare and not self.slab.pool.find(page.key, page.group):
-            self._evicted.append(page)
-        else:
             # Nothing is to be copied, but a load into these blocks may still be queued.
             self._barrier = Barrier(self.slab.copier.last, ())
+        else:
+            self._evicted.append(page)
 
     def _announce(self, page: Page) -> None:
         if self.placed:

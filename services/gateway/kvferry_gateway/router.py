@@ -7,7 +7,6 @@ that other gateways brought.
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ import numpy as np
 from kvferry_gateway.index import Index
 from kvferry_gateway.pressure import Pressure
 from kvferry_gateway.routing import Disaggregate, Prompt, Workers, choose
+from kvferry_protocol.keys import shared_pages
 from kvferry_protocol.messages import Announce, FetchFailure, Status
 from kvferry_protocol.reach import needed_pages
 
@@ -158,8 +158,8 @@ class Member:
 
     def _pass_on(self, keys: Sequence[bytes], first_new: int) -> None:
         """The request that was to bring these pages has gone, so the one that shares most of them will."""
-        heir = max(self.queued, key=lambda booking: _shared_pages(keys, booking.keys), default=None)
-        if heir and (pages := _shared_pages(keys, heir.keys) - first_new) > 0:
+        heir = max(self.queued, key=lambda booking: shared_pages(keys, booking.keys), default=None)
+        if heir and (pages := shared_pages(keys, heir.keys) - first_new) > 0:
             tokens = min(pages * self.announce.page_size, heir.prompt_tokens - heir.compute_tokens)
             heir.compute_tokens += tokens
             self._own_compute_tokens += tokens
@@ -275,7 +275,7 @@ class Router:
         for key in self.coming.keys() & keys if self.coming else ():
             for booking in self.coming[key]:
                 if (number := booking.member.index.number) >= 0:
-                    pages[number] = max(pages[number], _shared_pages(keys, booking.keys))
+                    pages[number] = max(pages[number], shared_pages(keys, booking.keys))
         return pages
 
     def _rates(self) -> np.ndarray:
@@ -302,10 +302,6 @@ def _reused_tokens(status: Status) -> int:
     return sum(
         tokens for origin, tokens in status.prompt_tokens_by_source.items() if origin not in ("peer", "computed")
     )
-
-
-def _shared_pages(keys: Sequence[bytes], others: Sequence[bytes]) -> int:
-    return bisect_left(range(min(len(keys), len(others))), True, key=lambda page: keys[page] != others[page])
 
 
 def _number(digest: bytes) -> int:
