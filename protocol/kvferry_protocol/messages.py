@@ -4,7 +4,7 @@ A gateway keeps one connection to each worker. The worker opens with `Announce`,
 whenever it falls idle. One request goes like this:
 
     gateway -> prefill   Fill          prefill -> gateway   Accepted (or Failed), Started, Filled
-    gateway -> decode    Generate      decode -> gateway    Accepted (or Failed), Started, Tokens ...
+    gateway -> decode    Generate      decode -> gateway    Accepted (or Failed), Started, Scored ..., Tokens ...
     decode -> prefill    Lease, Release, again and again, while NIXL carries the pages
 
 `Generate` is sent once prefill has accepted, so that prefill knows which pages are coming when decode asks for them.
@@ -21,8 +21,10 @@ from kvferry_protocol.keys import KEY_BYTES
 from kvferry_protocol.reach import Reach
 from kvferry_protocol.settings import Role
 
-VERSION = 1
+VERSION = 2
 STATUS_SECONDS = 1.0
+MAX_LOGPROBS = 20
+MAX_GRAMMAR_CHARACTERS = 2**20
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Prompt = Annotated[list[Count], msgspec.Meta(min_length=1)]
@@ -38,13 +40,31 @@ class Message(msgspec.Struct, tag=True):
     pass
 
 
-class Sampling(msgspec.Struct, frozen=True):
+Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
+Bias = Annotated[float, msgspec.Meta(ge=-100, le=100)]
+Alternatives = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Logits get the repetition penalty, then the other penalties and biases, then the grammar, then the rest."""
+
     max_tokens: Annotated[int, msgspec.Meta(ge=1)]
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0  # 0 is greedy
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     top_k: Count = 0  # 0 keeps every token
-    stop_token_ids: frozenset[int] = frozenset()  # the token that stops a request is sent too
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    stop_token_ids: frozenset[Count] = frozenset()  # the token that stops a request is sent too
+    min_tokens: Count = 0  # of the whole answer, before which a stop token comes only if the grammar allows no other
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=0.01, le=100)] = 1.0  # on tokens of the prompt and the answer
+    presence_penalty: Penalty = 0.0  # these two count the answer alone
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[Count, Bias] = {}
+    # The JSON of a format of xgrammar's structural tags. The answer matches it, and then ends with a stop token.
+    grammar: Annotated[str, msgspec.Meta(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None
+    # If set, each token comes with a `Score` that has this many alternatives.
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None  # no page holds logits, so the whole prompt is then computed
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -69,13 +89,17 @@ class Fill(Message):
 
 
 class Generate(Message):
-    """Continue `tokens`, after fetching from `source` whatever pages of all but the last token it can give."""
+    """Continue `tokens`, after fetching from `source` whatever pages of all but the last token it can give.
+
+    With a grammar, it is accepted or fails once that has been compiled, which may take seconds.
+    """
 
     id: str
     tokens: Prompt
     salt: bytes
     sampling: Sampling
     source: Source | None = None
+    answered: Count = 0  # how many of `tokens`, at their end, another worker made; `max_tokens` counts from after them
 
 
 class Cancel(Message):
@@ -133,8 +157,10 @@ class Accepted(Message):
 
 
 class Failed(Message):
+    """A grammar can also fail later, if it leads to where no token can follow."""
+
     id: str
-    reason: Literal["too_long", "invalid"]
+    reason: Literal["too_long", "invalid", "grammar"]
     message: str
 
 
@@ -149,10 +175,27 @@ class Filled(Message):
     id: str
 
 
+class Score(msgspec.Struct, array_like=True, gc=False):
+    """A token's log probability and its likeliest alternatives', by the model alone: before anything in `Sampling`."""
+
+    logprob: float
+    top_tokens: list[int]  # likeliest first
+    top_logprobs: list[float]
+
+
+class Scored(Message):
+    """The scores of the prompt's tokens from `start`. They come in order from token 1, before any `Output`."""
+
+    id: str
+    start: int
+    scores: list[Score]
+
+
 class Output(msgspec.Struct, array_like=True):
     id: str
     tokens: list[int]
     finish_reason: FinishReason | None = None
+    scores: list[Score] | None = None  # one for each token, if they were asked for
 
 
 class Tokens(Message):
@@ -203,4 +246,4 @@ class SlabAddress(Message):
 
 
 ToWorker = Fill | Generate | Cancel | Lease | Release | Describe
-FromWorker = Announce | Status | Accepted | Failed | Started | Filled | Tokens | Grant | Released | SlabAddress
+FromWorker = Announce | Status | Accepted | Failed | Started | Filled | Scored | Tokens | Grant | Released | SlabAddress

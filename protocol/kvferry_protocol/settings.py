@@ -93,6 +93,13 @@ class ApiSettings(Settings):
     chat_template: Annotated[str, StringConstraints(strip_whitespace=False)] | None = Field(
         None, description="A Jinja chat template, or a file that holds one. Default: the model's own."
     )
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "llama3_json", "mistral", "deepseek_v3", "deepseek_v31", "deepseek_v32", "openai"],
+        BeforeValidator(_choice),
+    ] = Field("auto", description="The format of the model's tool calls; auto tells it from the model.")
+    reasoning_parser: Annotated[
+        Literal["auto", "none", "deepseek_r1", "qwen3", "mistral", "openai_gptoss"], BeforeValidator(_choice)
+    ] = Field("auto", description="The format of the model's reasoning; auto tells it from the model.")
     disaggregate: Literal["auto", "always", "never"] = Field(
         "auto", description="When a prefill worker computes the prompt; auto does so where it pays."
     )
