@@ -105,6 +105,39 @@ class SamplingRows:
     top_p: Tensor  # float32; then keeps a token while the strictly likelier ones hold less than this share
     seed: Tensor  # int64, not negative
     position: Tensor  # int32
+    min_p: Tensor  # float32; last, keeps a token that is at least this many times as likely as the likeliest
+
+
+@dataclass(frozen=True, slots=True)
+class Adjustments:
+    """Edits to the logits of some tokens, and masks over all of them. There may be no entries, and no masks."""
+
+    starts: Tensor  # [rows + 1] int32: row r's edits are entries starts[r] to starts[r + 1]
+    tokens: Tensor  # [entries] int32: at most once in a row; one outside the vocabulary is passed over
+    penalties: Tensor  # [entries] float32, positive: divides a positive logit and multiplies a negative one
+    biases: Tensor  # [entries] float32: then added
+    mask_rows: Tensor  # [rows] int32: the row's mask, or -1
+    masks: Tensor  # [masks, ceil(vocabulary / 32)] int32: token t gets -inf if bit t % 32 of word t // 32 is clear
+
+    def check(self, rows: int, vocabulary: int) -> None:
+        """Refuse shapes with which a kernel would read outside these tensors."""
+        entries, words = self.tokens.numel(), -(-vocabulary // 32)
+        lists = self.starts, self.penalties, self.biases, self.mask_rows
+        shapes = [part.shape for part in lists]
+        if shapes != [(rows + 1,), (entries,), (entries,), (rows,)] or self.masks.shape[1:] != (words,):
+            raise ValueError(
+                f"{rows} rows with {entries} entries and masks of {words} words cannot have starts, penalties, biases, "
+                f"mask_rows and masks of shapes {[tuple(part.shape) for part in (*lists, self.masks)]}"
+            )
+
+
+def check_scoring(logits: Tensor, tokens: Tensor, top: int) -> None:
+    """Refuse arguments with which `Kernels.score` would read outside them."""
+    rows, vocabulary = logits.shape
+    if not 0 <= top <= vocabulary:
+        raise ValueError(f"cannot list the {top} likeliest of {vocabulary} tokens")
+    if tokens.shape != (rows,):
+        raise ValueError(f"{rows} rows need a token each, not tokens of shape {tuple(tokens.shape)}")
 
 
 class Kernels(ABC, Generic[Weight]):
@@ -188,11 +221,24 @@ class Kernels(ABC, Generic[Weight]):
         """Rows `rows` (int32) of a two-dimensional activation."""
 
     @abstractmethod
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
+        """An edited and masked float32 copy of `[rows, vocabulary]`. Made outside a pass, it outlives later ones."""
+
+    @abstractmethod
     def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         """One int32 token for each row: the kept token with the largest `logit / temperature + gumbel`.
 
         The noise is `reference.gumbel(seed, position, token)` on every backend, so a request's answer depends neither
-        on its batch nor on the worker that continues it.
+        on its batch nor on the worker that continues it. The logits are activations, or float32 from `adjust`. Whatever
+        they hold, NaN included, the token is inside the vocabulary.
+        """
+
+    @abstractmethod
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
+        """Float32 logprobs `[rows, 1 + top]`, and the int32 ids `[rows, top]` of the `top` likeliest tokens.
+
+        Column 0 is for `tokens` (int32), and is -inf for one outside the vocabulary. The likeliest follow, likeliest
+        first and the lower token on a tie. Made outside a pass, the results outlive later ones.
         """
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from kvferry_kernels.interface import (
     Activation,
+    Adjustments,
     Attend,
     Batch,
     ClampedSwiglu,
@@ -144,11 +145,24 @@ class ReferenceKernels(Kernels[DenseWeight]):
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
+        out, starts = logits.to(torch.float32, copy=True), adjustments.starts.tolist()
+        every = torch.arange(logits.shape[1], device=logits.device)
+        for row, mask in enumerate(adjustments.mask_rows.tolist()):
+            entries = torch.arange(starts[row], starts[row + 1], device=logits.device)
+            entries = entries[torch.isin(adjustments.tokens[entries], every)]
+            tokens, penalties = adjustments.tokens[entries], adjustments.penalties[entries]
+            old = out[row, tokens]
+            out[row, tokens] = torch.where(old > 0, old / penalties, old * penalties) + adjustments.biases[entries]
+            if mask >= 0:
+                out[row, (adjustments.masks[mask, every // 32] >> every % 32) & 1 == 0] = -torch.inf
+        return out
+
     def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         tokens = torch.arange(logits.shape[1], device=logits.device)
         chosen = []
         for row, scores in enumerate(logits.float()):
-            if rows.temperature[row] > 0:
+            if rows.temperature[row] > 0 and scores.max().isfinite():
                 scores = (scores - scores.max()) / rows.temperature[row]
                 ranked = scores.sort(descending=True).values
                 if 0 < rows.top_k[row] < len(ranked):
@@ -156,7 +170,14 @@ class ReferenceKernels(Kernels[DenseWeight]):
                 if rows.top_p[row] < 1:
                     shares = ranked.double().softmax(0)
                     ranked = ranked[shares.cumsum(0) - shares < rows.top_p[row]]
+                ranked = ranked[ranked >= rows.min_p[row].log()]
                 noise = gumbel(rows.seed[row], rows.position[row].long(), tokens)
                 scores = (scores + noise).masked_fill(scores < ranked[-1], -torch.inf)
             chosen.append(scores.argmax())
         return torch.stack(chosen).int()
+
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
+        logprobs, ids = logits.float().log_softmax(1), logits.sort(descending=True, stable=True).indices[:, :top]
+        named = torch.arange(logits.shape[1], device=logits.device) == tokens.unsqueeze(1)
+        given = logprobs.masked_fill(~named, -torch.inf).amax(1, keepdim=True)
+        return torch.cat((given, logprobs.gather(1, ids)), 1), ids.int()

@@ -10,14 +10,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvferry_kernels.cpu import attention, linear, mixture, pages, rowwise, sampling
+from kvferry_kernels.cpu import attention, linear, mixture, pages, rowwise, sampling, scoring
 from kvferry_kernels.cpu.compiler import STORED_TYPES
 from kvferry_kernels.cpu.cores import CoreTable, usable_cores
 from kvferry_kernels.cpu.linear import PackedWeight
 from kvferry_kernels.cpu.memory import Arena, Scratch
 from kvferry_kernels.cpu.tape import Tape
 from kvferry_kernels.cpu.team import Team
-from kvferry_kernels.interface import Activation, Attend, Batch, Experts, Kernels, PagedKV, Rope, Router, SamplingRows
+from kvferry_kernels.interface import (
+    Activation,
+    Adjustments,
+    Attend,
+    Batch,
+    Experts,
+    Kernels,
+    PagedKV,
+    Rope,
+    Router,
+    SamplingRows,
+)
 
 Result = TypeVar("Result")
 
@@ -39,8 +50,9 @@ class CpuKernels(Kernels[PackedWeight]):
         self._team = Team(self.cores, self._table)
         self._weights = Arena()
         self._scratch = Scratch()
+        self._adjusted = Scratch()  # No pass reclaims it. Fresh memory would cost a fault for each page, each step.
         self._recording: Tape | None = None
-        for module in (attention, linear, mixture, pages, rowwise, sampling):
+        for module in (attention, linear, mixture, pages, rowwise, sampling, scoring):
             for routine in module.ROUTINES:
                 routine.address(dtype)  # Now, so that no request waits for the compiler.
 
@@ -89,8 +101,14 @@ class CpuKernels(Kernels[PackedWeight]):
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._do(rowwise.take_rows, x, rows)
 
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
+        return self._do(scoring.adjust, logits, adjustments, scratch=self._adjusted)
+
     def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         return self._do(sampling.sample, logits, rows)
+
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
+        return self._do(scoring.score, logits, tokens, top)
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:
         return self.capture(forward)()
@@ -114,10 +132,10 @@ class CpuKernels(Kernels[PackedWeight]):
         with self._table.claim():
             yield
 
-    def _do(self, operation: Callable[..., Result], *arguments: Any) -> Result:
+    def _do(self, operation: Callable[..., Result], *arguments: Any, scratch: Scratch | None = None) -> Result:
         if self._recording is not None:
             return operation(self._recording, *arguments)
-        tape = Tape(self.dtype, self.cores)
+        tape = Tape(self.dtype, self.cores, scratch)
         result = operation(tape, *arguments)
         self._team.run(tape)
         return result

@@ -75,13 +75,15 @@ def _weight_above(scores: Floats, weights: Floats, size: int, floor: float32) ->
 
 
 @native
-def _draw(scores: Floats, weights: Floats, uniforms: Floats, size: int, floor: float32, likeliest: int) -> int:
-    """The token above `floor` with the largest score plus noise."""
+def _draw(
+    scores: Floats, weights: Floats, uniforms: Floats, size: int, floor: float32, min_p: float32, likeliest: int
+) -> int:
+    """The token with the largest score plus noise, of those above `floor` that weigh at least `min_p`."""
     winner, best = likeliest, -math.log(-math.log(uniforms[likeliest]))
     bar = float32(0.999 * math.exp(best))
     for token in range(size):
         # The noise is at most -log(1 - uniform), which rules out nearly every token without taking a logarithm.
-        if weights[token] >= (float32(1) - uniforms[token]) * bar and scores[token] > floor:
+        if weights[token] >= (float32(1) - uniforms[token]) * bar and weights[token] >= min_p and scores[token] > floor:
             noisy = scores[token] - math.log(-math.log(uniforms[token]))
             if noisy > best or (noisy == best and token < winner):
                 winner, best, bar = token, noisy, float32(0.999 * math.exp(noisy))
@@ -100,6 +102,7 @@ def _sample(
     top_ps: Floats,
     seeds: Longs,
     positions: Ints,
+    min_ps: Floats,
 ) -> None:
     source, temperature = at(logits.data, row * logits.stride), temperatures[row]
     out[row] = likeliest = _first_largest(source, size)
@@ -119,7 +122,7 @@ def _sample(
         uniforms[token] = (float32(int32(bits >> uint32(9))) + float32(0.5)) * float32(2.0**-23)
 
     floor = float32(-math.inf)
-    winner = _draw(scores, weights, uniforms, size, floor, likeliest)
+    winner = _draw(scores, weights, uniforms, size, floor, min_ps[row], likeliest)
     if top_ps[row] < 1:
         allowed = top_ps[row] * _weight_above(scores, weights, size, floor)
         while (
@@ -127,7 +130,7 @@ def _sample(
             and scores[winner] < 0
             and _weight_above(scores, weights, size, scores[winner]) >= allowed
         ):
-            winner = _draw(scores, weights, uniforms, size, scores[winner], likeliest)
+            winner = _draw(scores, weights, uniforms, size, scores[winner], min_ps[row], likeliest)
     out[row] = winner
 
 
@@ -136,7 +139,7 @@ def sample(tape: Tape, logits: Tensor, rows: SamplingRows) -> Tensor:
     if size > _LARGEST_VOCABULARY:
         raise ValueError(f"a vocabulary may have {_LARGEST_VOCABULARY:,} tokens on a CPU, not {size:,}")
     out = tape.empty(count, dtype=dtype(int32))
-    settings = rows.temperature, rows.top_k, rows.top_p, rows.seed, rows.position
+    settings = rows.temperature, rows.top_k, rows.top_p, rows.seed, rows.position, rows.min_p
     tape.add(_sample, count, out, rows_of(logits), size, *settings)
     return out
 
