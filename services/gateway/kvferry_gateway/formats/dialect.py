@@ -1,0 +1,163 @@
+"""Which formats a model speaks, and what they mean for one chat request: its prompt, its grammar and its parser."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, get_args
+
+from tokenizers import Tokenizer
+
+from kvferry_gateway.errors import ApiError
+from kvferry_gateway.formats import syntax
+from kvferry_gateway.formats.fields import Effort, ToolFields
+from kvferry_gateway.formats.grammar import answer_grammar
+from kvferry_gateway.formats.history import History
+from kvferry_gateway.formats.parser import Layout, Parser, Start
+from kvferry_gateway.formats.syntax import CallSyntax, ReasoningSyntax
+from kvferry_gateway.formats.template import Message, Template
+from kvferry_gateway.structured import Format
+
+# Llama's comes last, since its calls have no marker and so resemble part of the others.
+_CALLS = {
+    "hermes": [syntax.HERMES],
+    "mistral": [syntax.MISTRAL_LIST, syntax.MISTRAL_ARGS],
+    "deepseek_v3": [syntax.DEEPSEEK_V3],
+    "deepseek_v31": [syntax.DEEPSEEK_V31],
+    "deepseek_v32": [syntax.DEEPSEEK_V32],
+    "llama3_json": [syntax.LLAMA],
+}
+# For a template that shows no calls: the first of these tokens that the model has tells what it was trained on.
+_CALLS_BY_TOKEN = {
+    syntax.DSML: syntax.DEEPSEEK_V32,
+    "[ARGS]": syntax.MISTRAL_ARGS,
+    "[TOOL_CALLS]": syntax.MISTRAL_LIST,
+    syntax.DEEPSEEK_V3.opening: syntax.DEEPSEEK_V3,
+}
+_REASONING = {"none": None, "deepseek_r1": syntax.THINK, "qwen3": syntax.THINK, "mistral": syntax.MISTRAL_THINK}
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_HARMONY_EFFORTS = ["low", "medium", "high"]
+# For a model that was not trained on that level of effort.
+REASONING_TOKENS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
+
+
+class Dialect:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        template: str,
+        tokenizer: Tokenizer,
+        tool_format: str = "auto",
+        reasoning_format: str = "auto",
+    ) -> None:
+        self.template = shown = Template(template)
+        added = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
+        self.reasoning: ReasoningSyntax | None
+        if (
+            tool_format == "openai"
+            or reasoning_format == "openai_gptoss"
+            or config.get("model_type") == "gpt_oss"
+            or (syntax.CHANNEL + "final" in template and syntax.MESSAGE in template)
+        ):
+            self.calls, self.reasoning, trusted = syntax.HARMONY, syntax.ANALYSIS, True
+            self.efforts = _HARMONY_EFFORTS if shown.efforts else []  # its template takes any word
+        else:
+            self.calls = _call_syntax(tool_format, shown, added)
+            self.reasoning = _REASONING.get(reasoning_format, _reasoning_syntax(template, added))
+            self.efforts = shown.efforts
+            trusted = tool_format != "auto" or shown.writes(self.calls)
+        # A template that teaches the model a format unknown here is kept from seeing tools at all.
+        self.passes_tools = trusted and shown.shows_tools
+        field = shown.reasoning_field(self.reasoning) if self.reasoning else None
+        self.history = History(shown, self.calls, trusted and shown.shows_calls, self.reasoning, field)
+
+        def ids(markers: tuple[str, ...]) -> frozenset[int]:
+            spelled = " ".join(markers)
+            return frozenset(token_id for token, token_id in added.items() if token.strip() and token in spelled)
+
+        self.stop_token_ids = ids(self.calls.stop_tokens)
+        self.call_tokens = ids(self.calls.markers)
+        self.reasoning_tokens = self.call_tokens if self.calls is syntax.HARMONY else frozenset()
+        self.reasoning_tokens |= ids(self.reasoning or ())
+
+    def turn(self, fields: ToolFields, answer_format: Format | None) -> Turn:
+        return Turn(self, fields, answer_format)
+
+
+class Turn:
+    def __init__(self, dialect: Dialect, fields: ToolFields, answer_format: Format | None) -> None:
+        self._dialect = dialect
+        self._offer = offer = fields.offer()
+        self._answer_format = answer_format
+        self._options, self._reasoning_limit = _effort(dialect, fields.reasoning_effort)
+        names = frozenset(function.name for function in offer.callable.values())
+        self._layout = Layout(dialect.calls, names, dialect.reasoning, verbatim=answer_format is not None)
+        self.kept_tokens = dialect.reasoning_tokens | dialect.call_tokens if names else dialect.reasoning_tokens
+
+    def template_input(self, messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:
+        """The messages as this model's template wants them, and its keyword arguments."""
+        history, tools = self._dialect.history, self._offer.shown
+        messages = history.rewrite(messages)
+        if not tools:
+            return messages, self._options
+        if self._dialect.passes_tools:
+            return messages, self._options | {"tools": [tool.shown() for tool in tools]}
+        return history.describe(messages, tools), self._options
+
+    def rendered(self, prompt: str) -> None:
+        """Take note of where the prompt leaves off. This comes before `grammar` and `parser`."""
+        if reasoning := self._layout.reasoning:
+            self._layout = replace(self._layout, start=_start(prompt, reasoning))
+
+    def grammar(self) -> Format | None:
+        limit = None if self._layout.start == "answer" else self._reasoning_limit
+        if not (self._offer.enforced or self._answer_format or limit is not None):
+            return None
+        return answer_grammar(self._layout, self._offer, self._answer_format, limit)
+
+    def parser(self) -> Parser | None:
+        """A new parser for one choice, or None if all the text is content."""
+        layout = self._layout
+        plain = not layout.reasoning or (layout.start == "answer" and layout.calls is not syntax.HARMONY)
+        return None if plain and not layout.names else Parser(layout)
+
+
+def _call_syntax(name: str, template: Template, added: dict[str, int]) -> CallSyntax:
+    candidates = _CALLS.get(name) or [calls for family in _CALLS.values() for calls in family]
+    written = [calls for calls in candidates if template.writes(calls)]
+    trained = [calls for token, calls in _CALLS_BY_TOKEN.items() if token in added and calls in candidates]
+    return (written or trained or candidates)[0]
+
+
+def _reasoning_syntax(template: str, added: dict[str, int]) -> ReasoningSyntax | None:
+    if syntax.MISTRAL_THINK.opening in template or syntax.MISTRAL_THINK.opening in added:
+        return syntax.MISTRAL_THINK
+    # Not by its tokens: models that never reason share a vocabulary with those that do.
+    return syntax.THINK if syntax.THINK.opening in template or syntax.THINK.end in template else None
+
+
+def _effort(dialect: Dialect, effort: Effort | None) -> tuple[dict[str, Any], int | None]:
+    """The template's arguments for this effort, and a limit in tokens where the template has no such level."""
+    if effort is None or (effort == "none" and not dialect.reasoning and not dialect.template.switches):
+        return {}, None
+    if not dialect.reasoning and effort != "none":
+        raise ApiError(
+            f"reasoning_effort is {effort!r}, but this model is not known to reason; leave it out, "
+            "or serve the model with --reasoning-parser",
+            code="unsupported_parameter",
+            param="reasoning_effort",
+        )
+    options: dict[str, Any] = dict.fromkeys(dialect.template.switches, effort != "none")
+    if levels := dialect.efforts:
+        above = [level for level in _EFFORTS[_EFFORTS.index(effort) :] if level in levels]
+        options["reasoning_effort"] = above[0] if above else levels[-1]
+    return options, None if effort in levels or not dialect.reasoning else REASONING_TOKENS.get(effort)
+
+
+def _start(prompt: str, reasoning: ReasoningSyntax) -> Start:
+    if reasoning is syntax.ANALYSIS:
+        header, begun, body = prompt[prompt.rfind(syntax.START) :].partition(syntax.MESSAGE)
+        if not begun or syntax.END in body:
+            return "open"
+        return "reasoning" if syntax.CHANNEL + "analysis" in header else "answer"
+    ending = prompt.rstrip()
+    return "reasoning" if ending.endswith(reasoning.opening) else "answer" if ending.endswith(reasoning.end) else "open"
