@@ -1,0 +1,91 @@
+"""Compiles one grammar, on the calling thread. Nothing is compiled in the worker that has not passed its trial."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvferry_engine.grammar import trial
+from kvferry_engine.grammar.constraint import GrammarError, patiently
+
+if TYPE_CHECKING:
+    import xgrammar
+
+_RULE_CACHE_BYTES = 2**26  # xgrammar's own cache, through which grammars share the masks of equal rules
+
+
+class Compiler:
+    def __init__(self, tokenizer: Path, vocab_size: int, cpu_seconds: float) -> None:
+        self._tokenizer = tokenizer
+        self._command = [sys.executable, "-P", trial.__file__, str(tokenizer), str(vocab_size), str(cpu_seconds)]
+        self._trials: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._trials_lock = threading.Lock()
+        self._closed = False
+        self._native: xgrammar.GrammarCompiler | None = None
+        self._native_lock = threading.Lock()
+
+    def compile(self, grammar: str) -> xgrammar.CompiledGrammar:
+        if not self._tokenizer.is_file():
+            raise GrammarError("structured output needs the model's tokenizer.json, which this worker does not have")
+        native = self._native_compiler()
+        tag = _answer(self._ask(grammar or "null"))
+        return patiently(lambda: native.compile_structural_tag(tag), trial.QUICK_SECONDS).result()
+
+    def close(self) -> None:
+        with self._trials_lock:
+            self._closed = True
+            self._stop_trials()
+
+    def _native_compiler(self) -> xgrammar.GrammarCompiler:
+        with self._native_lock:
+            if self._native is None:
+                question = self._ask("")
+                import xgrammar  # while the other process starts
+
+                vocabulary = xgrammar.TokenizerInfo.deserialize_json(_answer(question))
+                self._native = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES)
+            return self._native
+
+    def _ask(self, question: str) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with contextlib.suppress(OSError):  # there is then no answer, which says the same
+            with theirs, self._trials_lock:
+                if not self._closed:
+                    socket.send_fds(self._running_trials(), [b"?"], [theirs.fileno()])
+            ours.sendall(question.encode())
+            ours.shutdown(socket.SHUT_WR)
+        return ours
+
+    def _running_trials(self) -> socket.socket:
+        if self._trials is None or self._trials[0].poll() is not None:
+            self._stop_trials()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._trials = subprocess.Popen(self._command, stdin=theirs, process_group=0), ours
+        return self._trials[1]
+
+    def _stop_trials(self) -> None:
+        if self._trials is not None:
+            (process, questions), self._trials = self._trials, None
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+            questions.close()
+
+
+def _answer(question: socket.socket) -> str:
+    answer = b""
+    with question, question.makefile("rb") as reader, contextlib.suppress(OSError):
+        answer = reader.read()
+    if not answer.endswith(b"\n"):
+        raise GrammarError("the compiler stopped on this grammar, which may be too large or too deep; simplify it")
+    if answer.startswith(b"-"):
+        raise GrammarError(answer[1:-1].decode())
+    return answer[1:-1].decode()
