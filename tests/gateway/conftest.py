@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from kvferry_gateway import main
-from kvferry_gateway.completions import Service
+from kvferry_gateway.answers import Service
 from kvferry_gateway.model_text import ModelText
 from kvferry_protocol.model_files import model_folder
 from kvferry_protocol.settings import GatewaySettings, ModelSettings

@@ -13,10 +13,12 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp
 
 from kvferry_gateway.access import Gate, Tenants, error_response
-from kvferry_gateway.completions import Endpoint, Service
+from kvferry_gateway.answers import Service
+from kvferry_gateway.completions import Endpoint
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.replies import ChatReply, CompletionReply
 from kvferry_gateway.requests import ChatBody, CompletionBody
+from kvferry_gateway.tokenizing import TextEndpoint, detokenize, tokenize
 from kvferry_gateway.worker import Worker
 
 
@@ -63,6 +65,8 @@ def create_app(service: Service, tenants: Tenants) -> ASGIApp:
     routes: list[BaseRoute] = [
         Route("/v1/chat/completions", Endpoint(service, ChatBody, ChatReply), methods=["POST"]),
         Route("/v1/completions", Endpoint(service, CompletionBody, CompletionReply), methods=["POST"]),
+        Route("/tokenize", TextEndpoint(service, tokenize), methods=["POST"]),
+        Route("/detokenize", TextEndpoint(service, detokenize), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),

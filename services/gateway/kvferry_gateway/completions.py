@@ -1,4 +1,4 @@
-"""The life of one completion request: read, tokenize, generate, reply.
+"""The HTTP exchange of every endpoint that generates: read, answer, reply.
 
 It speaks ASGI directly, because this is the token path. However a request ends, its work is cancelled on every worker,
 and it is logged and counted once.
@@ -8,28 +8,26 @@ from __future__ import annotations
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvferry_gateway.access import Tenant, error_response, subdivide
-from kvferry_gateway.detokenizer import Detokenizer, Piece
+from kvferry_gateway.access import Tenant, error_response
+from kvferry_gateway.answers import Answer, Delta, Service, join
 from kvferry_gateway.errors import ApiError
-from kvferry_gateway.fleet import Fleet
-from kvferry_gateway.generation import Generation
-from kvferry_gateway.metrics import Metrics
-from kvferry_gateway.model_text import ModelText
-from kvferry_gateway.replies import DONE, Reply, Usage, event
-from kvferry_gateway.requests import Body, parse
-from kvferry_gateway.routing import Disaggregate
+from kvferry_gateway.replies import Reply
+from kvferry_gateway.requests import EndpointBody, parse
 from kvferry_protocol.logs import log
-from kvferry_protocol.messages import Sampling
 from kvferry_protocol.sizes import format_size
 
 MAX_BODY_BYTES = 16 * 2**20
 INLINE_BODY_BYTES = 2048  # about half a millisecond of tokenizing; more than that would be felt by running streams
+INLINE_LOGPROBS = 32  # likewise, of writing them out
+KEEP_ALIVE_SECONDS = 5.0
+# A comment settles the status as 200. This outlasts the wait for a worker, whose 503 a client's library would retry.
+STATUS_SECONDS = 12.0
 _HUNG_UP = 499
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -39,77 +37,70 @@ _STREAM_HEADERS = (
 
 
 @dataclass(frozen=True)
-class Service:
-    """What all requests share."""
-
-    model: str
-    text: ModelText
-    fleet: Fleet
-    metrics: Metrics
-    policy: Disaggregate
-    # Few threads, since tokenizing takes many times a prompt's size in memory.
-    tokenizers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "tokenize"))
-
-    def check_model(self, name: str) -> None:
-        if name and name != self.model:
-            message = f"the model {name[:200]!r} does not exist; this service has {self.model!r}"
-            raise ApiError(message, status=404, code="model_not_found", param="model")
-
-
-@dataclass(frozen=True)
 class Endpoint:
     service: Service
-    body_type: type[Body]
+    body_type: type[EndpointBody]
     reply_type: type[Reply]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _Exchange(self, scope, receive, send).run()
 
 
+async def read_body(scope: Scope, receive: Receive) -> bytes:
+    announced = int(dict(scope["headers"]).get(b"content-length", 0))
+    data = bytearray()
+    while max(announced, len(data)) <= MAX_BODY_BYTES:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise _hung_up()
+        data += message["body"]
+        if not message["more_body"] and len(data) <= MAX_BODY_BYTES:
+            return bytes(data)
+    raise ApiError(f"the body is over the limit of {format_size(MAX_BODY_BYTES)}", status=413, code="too_large")
+
+
 class _Exchange:
+    _reply: Reply
+
     def __init__(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
         self._endpoint = endpoint
         self._service = endpoint.service
         self._scope, self._receive, self._send = scope, receive, send
         self._id: str = scope["request_id"]
         self._tenant: Tenant = scope["tenant"]
-        self._arrival = self._last_token_time = time.monotonic()
+        self._arrival = time.monotonic()
         self._first_token_seconds = 0.0
-        self._completion_tokens = 0
-        self._streaming = False
+        self._token_times: dict[int, float] = {}  # of each choice's last
+        self._finish_reason = "stop"  # unless any choice was cut short
+        self._streaming = self._ending = self._spoke = False
 
     async def run(self) -> None:
         try:
-            await self._answer_unless_hung_up(await self._read_body())
+            data = await read_body(self._scope, self._receive)
+            request = parse(self._endpoint.body_type, data)
+            inline = len(data) <= INLINE_BODY_BYTES
+            answer = Answer(self._service, request.as_body(), self._id, self._tenant.salt, inline=inline)
+            self._reply = self._endpoint.reply_type(answer, request)
+            await self._answer_unless_hung_up(answer)
         except ApiError as error:
             log.info("request %s failed with %d %s", self._id, error.status, error.code or error.param or "invalid")
             self._service.metrics.failed(self._tenant.label, error.status)
             if self._streaming:
-                await self._send({"type": "http.response.body", "body": event(error.body()) + DONE})
+                await self._send({"type": "http.response.body", "body": self._reply.failure(error)})
             else:
                 await error_response(error)(self._scope, self._receive, self._send)
         except Exception:
             self._service.metrics.failed(self._tenant.label, 500)
             raise
 
-    async def _read_body(self) -> bytes:
-        announced = int(dict(self._scope["headers"]).get(b"content-length", 0))
-        data = bytearray()
-        while max(announced, len(data)) <= MAX_BODY_BYTES:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise _hung_up()
-            data += message["body"]
-            if not message["more_body"] and len(data) <= MAX_BODY_BYTES:
-                return bytes(data)
-        raise ApiError(f"the body is over the limit of {format_size(MAX_BODY_BYTES)}", status=413, code="too_large")
-
-    async def _answer_unless_hung_up(self, data: bytes) -> None:
-        answering = asyncio.create_task(self._answer(data))
+    async def _answer_unless_hung_up(self, answer: Answer) -> None:
+        answering = asyncio.create_task(self._answer(answer))
         # With the body read, all that is left to receive is the end of the connection or of the response.
         ending = asyncio.ensure_future(self._receive())
         ending.add_done_callback(lambda _: answering.cancel())
         try:
+            if answer.body.stream:
+                await self._keep_alive(answering)
             await answering
         except asyncio.CancelledError:
             if not ending.done():
@@ -118,88 +109,87 @@ class _Exchange:
         finally:
             ending.cancel()
 
-    async def _answer(self, data: bytes) -> None:
-        service, reply_type = self._service, self._endpoint.reply_type
-        body, prompt, sampling = await self._prepare(data)
-        salt = subdivide(self._tenant.salt, body.cache_salt)
-        generation = Generation(service.fleet, service.policy, self._id, prompt, salt, sampling, not body.asked_tokens)
+    async def _keep_alive(self, answering: asyncio.Task[None]) -> None:
+        """Send a comment after each interval in which nothing else was sent, so that proxies keep the stream open."""
+        while not (await asyncio.wait([answering], timeout=KEEP_ALIVE_SECONDS))[0]:
+            settled = self._streaming or time.monotonic() - self._arrival >= STATUS_SECONDS
+            if settled and not (self._spoke or self._ending):
+                await self._begin_stream(b": keep-alive\n\n")
+            self._spoke = False
 
-        def usage() -> Usage:
-            return Usage(len(prompt), min(generation.cached_tokens, len(prompt)), self._completion_tokens)
-
+    async def _answer(self, answer: Answer) -> None:
+        metrics = self._service.metrics
         try:
-            await generation.start()
-            reply = reply_type(self._id, service.model, body, prompt)
-            detokenizer = Detokenizer(service.text.tokenizer, prompt if reply.continues_prompt else [], body.stops)
-            if body.stream:
-                last = await self._stream(generation, detokenizer, reply)
-            else:
-                last = await self._gather(generation, detokenizer)
+            await answer.start()
+            last = await (self._stream(answer) if answer.body.stream else self._gather(answer))
         finally:
-            generation.close()
-            if self._completion_tokens:
-                service.metrics.used(self._tenant.label, usage(), generation.attempts - 1)
+            answer.close()
+            usage = answer.usage
+            if self._token_times:
+                metrics.used(self._tenant.label, usage, answer.continuations)
 
         seconds = time.monotonic() - self._arrival
-        if body.stream:
-            await self._send({"type": "http.response.body", "body": reply.chunk(last) + reply.ending(usage())})
+        if answer.body.stream:
+            self._ending = True
+            events = await self._write(self._events, last) + self._reply.ending()
+            await self._send({"type": "http.response.body", "body": events})
         else:
-            response = Response(reply.whole(last, usage()), media_type="application/json")
-            await response(self._scope, self._receive, self._send)
-        service.metrics.succeeded(
-            self._tenant.label, str(last.finish_reason), self._completion_tokens, self._first_token_seconds, seconds
-        )
+            document = await self._write(self._reply.whole, last)
+            await Response(document, media_type="application/json")(self._scope, self._receive, self._send)
+        tokens = usage.completion_tokens // len(self._token_times)
+        metrics.succeeded(self._tenant.label, self._finish_reason, tokens, self._first_token_seconds, seconds)
         log.info(
             "request %s ended by %s: %d prompt tokens (%d cached), %d generated, first after %.3f s, last after %.3f s",
-            *(self._id, last.finish_reason, *usage(), self._first_token_seconds, seconds),
+            *(self._id, self._finish_reason, *usage[:3], self._first_token_seconds, seconds),
         )
 
-    async def _prepare(self, data: bytes) -> tuple[Body, list[int], Sampling]:
-        service = self._service
-        body = parse(self._endpoint.body_type, data)
-        service.check_model(body.model)
-        limits = max((worker.announce for worker in await service.fleet.decoders()), key=lambda a: a.max_model_len)
-
-        def prepare() -> tuple[Body, list[int], Sampling]:
-            prompt = body.tokenize(service.text, limits.max_model_len)
-            return body, prompt, body.sampling(service.text, prompt, limits.max_model_len, limits.vocab_size)
-
-        if len(data) <= INLINE_BODY_BYTES:
-            return prepare()
-        return await asyncio.get_running_loop().run_in_executor(service.tokenizers, prepare)
-
-    async def _stream(self, generation: Generation, detokenizer: Detokenizer, reply: Reply) -> Piece:
-        """Send every piece but the last, and return that."""
-        self._streaming = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _stream(self, answer: Answer) -> list[Delta]:
+        """Send all but the last deltas, and return those."""
+        await self._begin_stream(self._reply.opening())
+        scored = answer.body.alternatives is not None
         while True:
-            piece = self._count(detokenizer.feed(*await generation.next()))
-            if piece.finish_reason:
-                return piece
-            if chunk := reply.chunk(piece):
-                await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            deltas = self._count(await answer.next())
+            if answer.done:
+                return deltas
+            if events := await self._write(self._events, deltas) if scored else self._events(deltas):
+                self._spoke = True
+                await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
-    async def _gather(self, generation: Generation, detokenizer: Detokenizer) -> Piece:
-        texts: list[str] = []
-        tokens: list[int] = []
-        while True:
-            piece = self._count(detokenizer.feed(*await generation.next()))
-            texts.append(piece.text)
-            tokens += piece.tokens
-            if piece.finish_reason:
-                return Piece("".join(texts), tokens, piece.finish_reason)
+    async def _gather(self, answer: Answer) -> list[Delta]:
+        deltas = []
+        while not answer.done:
+            deltas += self._count(await answer.next())
+        return join(deltas)
 
-    def _count(self, piece: Piece) -> Piece:
-        """Tokens that come in one piece share the wait for it."""
-        metrics, now, count = self._service.metrics, time.monotonic(), len(piece.tokens)
-        if not self._completion_tokens:
+    async def _begin_stream(self, events: bytes) -> None:
+        """Send `events`, after the headers unless those have gone."""
+        if not self._streaming:
+            self._streaming = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if events:
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    def _events(self, deltas: list[Delta]) -> bytes:
+        return b"".join(map(self._reply.events, deltas))
+
+    async def _write(self, writer: Callable[[list[Delta]], bytes], deltas: list[Delta]) -> bytes:
+        if sum(len(delta.logprobs) for delta in deltas) <= INLINE_LOGPROBS:
+            return writer(deltas)
+        return await asyncio.get_running_loop().run_in_executor(self._service.tokenizers, writer, deltas)
+
+    def _count(self, deltas: list[Delta]) -> list[Delta]:
+        """Tokens that come in one delta share the wait for it."""
+        metrics, now, times = self._service.metrics, time.monotonic(), self._token_times
+        if not times:
             self._first_token_seconds = now - self._arrival
             metrics.first_token.add(self._first_token_seconds)
-        elif count:
-            metrics.between_tokens.add(now - self._last_token_time, count)
-        self._last_token_time = now
-        self._completion_tokens += count
-        return piece
+        for delta in deltas:
+            if delta.tokens and delta.index in times:
+                metrics.between_tokens.add(now - times[delta.index], len(delta.tokens))
+            times[delta.index] = now
+            if delta.finish_reason == "length":
+                self._finish_reason = "length"
+        return deltas
 
 
 def _hung_up() -> ApiError:

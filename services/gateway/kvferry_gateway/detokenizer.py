@@ -24,14 +24,30 @@ class Piece(NamedTuple):
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, context: list[int], stops: Sequence[str]) -> None:
-        """`context` is the text that the answer continues: some tokenizers drop the space that starts a text."""
-        context = context[-_CONTEXT_TOKENS:]
-        if tokenizer.decode(context).endswith(_BROKEN_CHARACTER):
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: list[int],
+        stops: Sequence[str],
+        *,
+        hidden: frozenset[int] = frozenset(),
+        min_tokens: int = 0,
+        include_stop: bool = False,
+    ) -> None:
+        """`context` is the text that the answer continues: some tokenizers drop the space that starts a text.
+
+        `hidden` tokens have no text. A stop string counts only if it ends after the first `min_tokens` tokens.
+        """
+        context = [token for token in context[-_CONTEXT_TOKENS:] if token not in hidden]
+        if tokenizer.decode(context, skip_special_tokens=False).endswith(_BROKEN_CHARACTER):
             context = []  # the stream would repeat it once the character is whole
+        self.characters = 0  # decoded so far, released or not
         self._tokenizer = tokenizer
-        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._stream = DecodeStream(context, skip_special_tokens=False)
         self._stops = stops
+        self._hidden = hidden
+        self._include_stop = include_stop
+        self._tokens_short = min_tokens
         self._held_tokens: list[int] = []
         self._held_text = ""
 
@@ -39,36 +55,47 @@ class Detokenizer:
         """The text of `tokens`. At a stop string the answer is finished, and later tokens are dropped."""
         text = ""
         # The token that stops a request is counted, but is no part of the text.
-        for count, token in enumerate(tokens[:-1] if finish_reason == "stop" else tokens, 1):
+        shown = tokens[:-1] if finish_reason == "stop" and not self._include_stop else tokens
+        for count, token in enumerate(shown, 1):
+            self._tokens_short -= 1
             released, stopped = self._release(self._decode(token))
             text += released
             if stopped:
                 return Piece(text, tokens[:count], "stop")
         if finish_reason:
-            released, stopped = self._release(self._tokenizer.decode(self._held_tokens))
+            released, stopped = self._release(self._decode_held())
             return Piece(text + released + self._held_text, tokens, "stop" if stopped else finish_reason)
         return Piece(text, tokens, None)
 
     def _decode(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
         self._held_tokens.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # tokenizers raises nothing narrower when a stray byte changes text that it already gave
-            self._stream = DecodeStream([token], skip_special_tokens=True)
-            text = self._tokenizer.decode(self._held_tokens)
+            self._stream = DecodeStream([token], skip_special_tokens=False)
+            text = self._decode_held()
         if text is None:
             return ""
         self._held_tokens.clear()
+        self.characters += len(text)
         return text
+
+    def _decode_held(self) -> str:
+        return self._tokenizer.decode(self._held_tokens, skip_special_tokens=False)
 
     def _release(self, text: str) -> tuple[str, bool]:
         """The text that is now certain to come before any stop string, and whether one follows it."""
         if not self._stops:
             return text, False
-        text = self._held_text + text
-        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        held, text = len(self._held_text), self._held_text + text
+        # One that lies wholly in the held text came too early.
+        starts = ((text.find(stop, max(held - len(stop) + 1, 0)), len(stop)) for stop in self._stops)
+        if self._tokens_short < 0 and (found := [match for match in starts if match[0] >= 0]):
+            start, length = min(found)
             self._held_text = ""
-            return text[: min(found)], True
+            return text[: start + length if self._include_stop else start], True
         end = next(
             (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops)),
             len(text),

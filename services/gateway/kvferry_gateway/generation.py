@@ -1,4 +1,4 @@
-"""One request's tokens, from whichever workers it takes.
+"""One choice's tokens, from whichever workers it takes.
 
 The gateway asks prefill to fill the prompt's pages, and tells decode where to fetch them. Whichever computes the
 prompt may first fetch from a third worker. Both are only ever a saving: if they refuse, stall or die, decode computes
@@ -21,7 +21,7 @@ from kvferry_gateway.routing import Disaggregate
 from kvferry_gateway.worker import Job, Worker
 from kvferry_protocol.keys import page_keys, root_key
 from kvferry_protocol.logs import log
-from kvferry_protocol.messages import Fill, FinishReason, Generate, Sampling, Source
+from kvferry_protocol.messages import Fill, FinishReason, Generate, Sampling, Score, Source
 
 ACCEPT_SECONDS = 3.0
 MAX_ATTEMPTS = 3  # a request that itself kills workers must not take the whole fleet down
@@ -43,6 +43,7 @@ class Generation:
         """An `open_ended` request named no length, so its answer may end at its worker's limit."""
         self._open_ended = open_ended
         self.attempts = 0
+        self.prompt_scores: list[Score] | None = None  # if asked for, they are here with the first token
         self._fleet = fleet
         self._policy = policy
         self._request_id = request_id
@@ -60,33 +61,36 @@ class Generation:
     def cached_tokens(self) -> int:
         """The prompt tokens that no worker computed for this request."""
         resumed = (job.resumed_tokens for job in self._jobs if job.resumed_tokens is not None)
-        return min(resumed, default=0)
+        return min(min(resumed, default=0), self._prompt_tokens)
 
-    async def start(self) -> None:
-        """Return once a decode worker has taken the request."""
+    async def start(self, beside: Generation | None = None) -> None:
+        """Return once a decode worker has taken the request. `beside` has the same prompt, and has had a token."""
         while True:
             self._cancel_jobs()
             if self.attempts == MAX_ATTEMPTS:
                 message = f"{MAX_ATTEMPTS} decode workers in a row were lost while serving this request"
                 raise ApiError(message, status=503, code="worker_lost")
             self.attempts += 1
-            job = self._decode = await self._dispatch()
+            job = self._decode = await self._dispatch(beside if self.attempts == 1 else None)
             if await job.answered() or job.tokens:
                 return
             self._raise_if_refused(job)
 
-    async def next(self) -> tuple[list[int], FinishReason | None]:
+    async def next(self) -> tuple[list[int], list[Score], FinishReason | None]:
         """Every token made since the last call, so a slow reader gets fewer and larger pieces."""
         while True:
             job = self._decode
             assert job is not None
             if job.tokens or job.finish_reason:
-                tokens, job.tokens = job.tokens, []
+                tokens, scores, job.tokens, job.scores = job.tokens, job.scores, [], []
+                if self._sampling.prompt_logprobs is not None:
+                    self.prompt_scores = job.prompt_scores
+                    self._sampling = msgspec.structs.replace(self._sampling, prompt_logprobs=None)
                 self._tokens += tokens
                 if self._fill:
                     self._fill.worker.cancel(self._fill)
                     self._fill = None
-                return tokens, job.finish_reason
+                return tokens, scores, job.finish_reason
             if job.lost or job.refusal:
                 self._raise_if_refused(job)
                 log.warning("request %s lost its decode worker %s", self._request_id, job.worker.announce.worker_id)
@@ -101,10 +105,11 @@ class Generation:
             worker = self._decode.worker
             worker.index.saw(self._keys_for(worker.announce.fingerprint, worker.announce.page_size))
 
-    async def _dispatch(self) -> Job:
+    async def _dispatch(self, beside: Generation | None) -> Job:
         tokens = self._tokens
         total_tokens = self._prompt_tokens + self._sampling.max_tokens
-        while not (route := self._route(self._needed_tokens(total_tokens) - len(tokens))):
+        route = self._route_beside(beside) if beside else None
+        while not (route := route or self._route(self._needed_tokens(total_tokens) - len(tokens))):
             await self._fleet.decoders(self._needed_tokens(total_tokens), self._fingerprint)
         self._fingerprint = route.decode.announce.fingerprint
         router = self._fleet.routers[self._fingerprint]
@@ -124,7 +129,7 @@ class Generation:
             if not source and route.source is not route.decode:
                 source = holder
         sampling = msgspec.structs.replace(self._sampling, max_tokens=total_tokens - len(tokens))
-        job.worker.send(Generate(job_id, tokens, self._salt, sampling, source))
+        job.worker.send(Generate(job_id, tokens, self._salt, sampling, source, len(tokens) - self._prompt_tokens))
         names = (member.announce.worker_id if member else "none" for member in route[:3])
         log.debug("request %s goes to decode %s, prefill %s, holder %s", self._request_id, *names)
         return job
@@ -137,16 +142,29 @@ class Generation:
         return max(min(total_tokens, longest * 9 // 10), len(self._tokens) + 1)
 
     def _route(self, max_tokens: int) -> Route | None:
+        # No page holds logits, so a prompt that is to be scored gains nothing from prefill or from any cache.
+        scored = self._sampling.prompt_logprobs is not None
+        policy = "never" if scored else self._policy
         routes = [
-            router.route(self._keys_for(fingerprint, router.page_size), len(self._tokens), max_tokens, self._policy)
+            router.route(self._keys_for(fingerprint, router.page_size), len(self._tokens), max_tokens, policy)
             for fingerprint, router in self._fleet.routers.items()
             if self._fingerprint in (None, fingerprint)
         ]
-        return min(
+        best = min(
             filter(None, routes),
             key=lambda route: (not self._fleet.lists(self._worker(route.decode)), route.seconds),
             default=None,
         )
+        return best._replace(source=None, resume_pages=0) if best and scored else best
+
+    def _route_beside(self, other: Generation) -> Route | None:
+        assert other._decode is not None
+        worker = other._decode.worker
+        if self._fleet.workers.get(worker.announce.worker_id) is not worker:
+            return None
+        fingerprint, pages = worker.announce.fingerprint, (self._prompt_tokens - 1) // worker.announce.page_size
+        self._keys[fingerprint] = other._keys[fingerprint][:pages]
+        return Route(worker.member, None, None, pages, pages, 0)
 
     def _worker(self, member: Member) -> Worker:
         return self._fleet.workers[member.announce.worker_id]

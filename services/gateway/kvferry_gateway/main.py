@@ -15,8 +15,8 @@ import uvicorn
 import uvloop
 
 from kvferry_gateway.access import Tenants
+from kvferry_gateway.answers import Service
 from kvferry_gateway.app import create_app
-from kvferry_gateway.completions import Service
 from kvferry_gateway.fleet import Fleet
 from kvferry_gateway.listening import api_keys
 from kvferry_gateway.metrics import Metrics
@@ -49,7 +49,7 @@ def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.
     folder = model_folder(settings, weights=False)
     redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
     fleet = Fleet(settings.workers, secret, redis_url, settings.routing_policy, text_digest(folder))
-    text = ModelText(folder, settings.chat_template)
+    text = ModelText(folder, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser)
     service = Service(model, text, fleet, Metrics(fleet, model), settings.disaggregate)
     config = uvicorn.Config(
         create_app(service, Tenants(keys, secret)),

@@ -18,8 +18,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvferry_gateway.deltas import Usage
 from kvferry_gateway.fleet import Fleet
-from kvferry_gateway.replies import Usage
 from kvferry_gateway.totals import TenantTotals, Totals
 from kvferry_protocol.messages import FetchFailure, FinishReason, Tier
 from kvferry_protocol.settings import Role

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -12,8 +14,15 @@ from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerFast
 
 from kvferry_gateway.errors import ApiError, too_long
+from kvferry_gateway.formats import Dialect
+from kvferry_gateway.logprobs import Spellings
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
+
+# A template's variables are passed among these arguments, of which one replaces the template itself.
+_NOT_VARIABLES = frozenset(
+    {"messages", "conversations", *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters}
+)
 
 
 class _EndTokens(msgspec.Struct):
@@ -29,19 +38,22 @@ class _ModelConfig(_EndTokens):
 
 
 class GenerationConfig(_EndTokens):
+    do_sample: bool = True
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
     top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
     top_k: int = 0
     max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    repetition_penalty: float = 1.0
-    min_p: float = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=0.01, le=100)] = 1.0
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
 
 
-Config = TypeVar("Config", bound=_EndTokens)
+Config = TypeVar("Config")
 
 
 class ModelText:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, tool_format: str = "auto", reasoning_format: str = "auto"
+    ) -> None:
         try:
             # AutoTokenizer imports torch, and rebuilds some tokenizers differently from their tokenizer.json.
             self._wrapper = PreTrainedTokenizerFast.from_pretrained(folder)
@@ -51,6 +63,9 @@ class ModelText:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token in added if added[token].special)
+        self.spellings = Spellings(self.tokenizer)
         if chat_template:
             self._wrapper.chat_template = _read_template(chat_template)
         self._check_template()
@@ -59,16 +74,39 @@ class ModelText:
         config = _read_config(folder / "config.json", _ModelConfig)
         eos = defaults.eos_ids or config.eos_ids or (config.text_config or config).eos_ids
         self.eos_ids = eos | _EndTokens(self._wrapper.eos_token_id).eos_ids
-        if defaults.repetition_penalty != 1 or defaults.min_p:
-            log.warning("the model's generation config sets repetition_penalty or min_p, which kvferry does not apply")
+        templates = self._wrapper.chat_template or ""
+        template = templates.get("tool_use", templates.get("default", "")) if isinstance(templates, dict) else templates
+        whole_config = _read_config(folder / "config.json", dict[str, Any])
+        self.dialect = Dialect(whole_config, template, self.tokenizer, tool_format, reasoning_format)
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    @staticmethod
+    def check_variables(variables: Mapping[str, Any]) -> None:
+        """For those that a client gives."""
+        if names := _NOT_VARIABLES.intersection(variables):
+            message = f"chat_template_kwargs may hold only the template's own variables, and not {min(names)}"
+            raise ApiError(message, param="chat_template_kwargs")
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
         if not self._wrapper.chat_template:
             raise ApiError("this model has no chat template; use /v1/completions, or serve it with --chat-template")
         try:
-            return str(self._wrapper.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+            prompt = self._wrapper.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **variables or {},
+            )
         except Exception as error:  # a template is a program, and fails in any way on messages that it does not expect
             raise ApiError(f"the chat template refused the messages: {error}", param="messages") from error
+        return str(prompt)
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int]:
         """Tokenize without holding the GIL. Text that cannot fit in `limit` tokens is refused unread."""

@@ -1,98 +1,93 @@
-"""The bodies of /v1/completions and /v1/chat/completions, and what they ask of the model.
+"""The bodies of /v1/completions and /v1/chat/completions, and the prompts that they stand for.
 
 An option that would change the answer is either honoured or refused by name. Other fields are accepted and ignored,
-and a null is the same as leaving a field out.
+and a null is the same as leaving a field out. Numbers are held to the ranges of `Sampling`, since a worker drops the
+connection that sends it anything else.
 """
 
 from __future__ import annotations
 
-import contextlib
 import re
-import secrets
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta
 
-from kvferry_gateway.errors import ApiError, too_long
+from kvferry_gateway.errors import ApiError
+from kvferry_gateway.formats import ToolFields, Turn
 from kvferry_gateway.model_text import ModelText
-from kvferry_protocol.messages import Sampling
+from kvferry_gateway.structured import Format, Structured
+from kvferry_gateway.unsupported import IN_CHAT, IN_COMPLETIONS, Unsupported, refuse, unsupported
+from kvferry_protocol.messages import Alternatives, Bias, Count, Penalty
 
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKENS = 1024
-_GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature can overflow
-
-# Options that are not supported, each with the values at which it does nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "logprobs": (),  # false is dropped earlier; 0 asks for the chosen token's logprob
-    "top_logprobs": (0,),
-    "prompt_logprobs": (),
-    "logit_bias": ({},),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "repeat_penalty": (1,),
-    "length_penalty": (1,),
-    "min_p": (0,),
-    "typical_p": (1,),
-    "min_tokens": (0,),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "reasoning_effort": (),
-    "verbosity": ("medium",),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "skip_special_tokens": (True,),
-    "include_stop_str_in_output": (False,),
-    "use_beam_search": (False,),
-    "bad_words": ([],),
-    "documents": ([],),
-    "return_dsa_topk_indices": (False,),
-    "return_routed_experts": (False,),
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "grammar", "allowed_token_ids", "logits_processors"), ()),
-    **dict.fromkeys(("audio", "web_search_options", "chat_template", "truncate_prompt_tokens", "prompt_embeds"), ()),
-}
+MAX_BIASES = 1024
+MAX_N = 128
+MAX_CHOICES = 1024  # over all prompts
+_FUNCTION_CALL_ID = "function0"  # the older API has no ids, since a result answers the one call before it
 
 Positive = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    text: str | None = None  # if it came as text
+    grammar: Format | None = None
+    turn: Turn | None = None  # of a chat
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class Body(msgspec.Struct, kw_only=True):
+class Body(Structured, kw_only=True):
     """What both endpoints take."""
 
+    unsupported: ClassVar[Unsupported]
     prompt_field: ClassVar[str]
     default_max_tokens: ClassVar[int | None] = None  # None is the rest of the context
 
     model: str = ""
-    max_tokens: Positive | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
+    best_of: int = 1
+    echo: bool = False
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
     max_completion_tokens: Positive | None = None
+    min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] = msgspec.field(default_factory=dict)
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] = []
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = ""
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] = msgspec.field(default_factory=list)
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
     cache_salt: str = ""
+
+    def __post_init__(self) -> None:
+        if self.best_of not in (1, self.n):
+            raise unsupported("best_of is not supported; ask for n choices with logprobs, and pick one", "best_of")
+        if self.asked_tokens == 0 and not self.echo:
+            raise ApiError("max_tokens must be at least 1, unless echo is set", param="max_tokens")
+
+    def as_body(self) -> Body:
+        return self
 
     @property
     def stops(self) -> list[str]:
@@ -102,52 +97,52 @@ class Body(msgspec.Struct, kw_only=True):
     def asked_tokens(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    @property
     @abstractmethod
-    def tokenize(self, text: ModelText, max_model_len: int) -> list[int]: ...
+    def alternatives(self) -> int | None:
+        """How many come with each token's logprob, or None if logprobs were not asked for."""
 
-    def sampling(self, text: ModelText, prompt: list[int], max_model_len: int, vocab_size: int) -> Sampling:
-        """Check the request against the model, and fill in the model's defaults."""
-        if not prompt:
-            raise ApiError("the prompt is empty", param=self.prompt_field)
-        _check_vocabulary(prompt, vocab_size, self.prompt_field)
-        _check_vocabulary(self.stop_token_ids, vocab_size, "stop_token_ids")
-        room = max_model_len - len(prompt)
-        asked = self.asked_tokens
-        if room < (asked or 1):
-            raise too_long(
-                f"this model's maximum context length is {max_model_len} tokens, but the prompt has {len(prompt)} and "
-                + (f"the answer may have {asked}; shorten it or lower max_tokens" if asked else "leaves no room"),
-                self.prompt_field,
-            )
-        temperature = text.defaults.temperature if self.temperature is None else self.temperature
-        top_p = text.defaults.top_p if self.top_p is None else self.top_p
-        top_k = text.defaults.top_k if self.top_k is None else self.top_k
-        return Sampling(
-            max_tokens=asked or min(room, self.default_max_tokens or room, text.defaults.max_new_tokens or room),
-            seed=secrets.randbits(63) if self.seed is None else self.seed % 2**63,
-            temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 else temperature,
-            top_p=top_p or 1.0,
-            top_k=top_k if 0 < top_k < vocab_size else 0,
-            stop_token_ids=frozenset(self.stop_token_ids).union(() if self.ignore_eos else text.eos_ids),
-        )
+    @property
+    @abstractmethod
+    def continues_prompt(self) -> bool:
+        """Whether the answer goes on with the prompt's text, and does not start one of its own."""
+
+    @abstractmethod
+    def prompts(self, text: ModelText, max_model_len: int) -> Iterator[Prompt]: ...
 
 
 class CompletionBody(Body):
+    unsupported = IN_COMPLETIONS
     prompt_field = "prompt"
     default_max_tokens = 16
 
     prompt: str | list[int | str | list[int]]
+    logprobs: Alternatives | bool | None = None
     add_special_tokens: bool = True
 
-    def tokenize(self, text: ModelText, max_model_len: int) -> list[int]:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
-            prompt = prompt[0]
-        if isinstance(prompt, str):
-            return text.encode(prompt, add_special_tokens=self.add_special_tokens, limit=max_model_len)
-        if set(map(type, prompt)) - {int}:
-            raise ApiError("a list of several prompts is not supported; send one request for each", param="prompt")
-        return prompt
+    @property
+    def alternatives(self) -> int | None:
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+
+    @property
+    def continues_prompt(self) -> bool:
+        return True
+
+    def prompts(self, text: ModelText, max_model_len: int) -> Iterator[Prompt]:
+        several = isinstance(self.prompt, list) and set(map(type, self.prompt)) - {int}
+        prompts: Any = self.prompt if several else [self.prompt]
+        if (choices := len(prompts) * self.n) > MAX_CHOICES:
+            message = f"prompts times n is {choices}, and a request may have {MAX_CHOICES} choices; send several"
+            raise ApiError(message, param="prompt")
+        grammar = self.answer_format()
+        for prompt in prompts:
+            if isinstance(prompt, int):
+                raise ApiError("prompt mixes token ids with whole prompts", param="prompt")
+            if isinstance(prompt, str):
+                tokens = text.encode(prompt, add_special_tokens=self.add_special_tokens, limit=max_model_len)
+                yield Prompt(tokens, prompt, grammar)
+            else:
+                yield Prompt(prompt, None, grammar)
 
 
 class _Part(msgspec.Struct):
@@ -156,72 +151,131 @@ class _Part(msgspec.Struct):
     refusal: str | None = None
 
 
+class _Function(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+    id: str = ""
+
+
 class _Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_Part] | None = None
     name: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[_Call] | None = None
+    function_call: _Function | None = None
+    audio: Any = None
 
     def for_template(self) -> dict[str, Any]:
-        if self.content is None and self.role != "assistant":
+        if self.audio:
+            raise unsupported("a message's audio is not supported; only text is", "messages")
+        if self.content is None and self.role not in ("assistant", "function"):
             raise ApiError(f"a {self.role} message needs content", param="messages")
-        message = {name: value for name, value in msgspec.structs.asdict(self).items() if value}
-        message["role"] = "system" if self.role == "developer" else self.role
-        message["content"] = _join(self.content) if isinstance(self.content, list) else self.content or ""
-        for call in self.tool_calls or ():
-            # The API carries arguments as JSON text, and templates expect an object.
-            with contextlib.suppress(KeyError, TypeError, RecursionError, msgspec.DecodeError):
-                call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
-        return message
+        calls = self.tool_calls or ([_Call(self.function_call, _FUNCTION_CALL_ID)] if self.function_call else [])
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_call_id": _FUNCTION_CALL_ID if self.role == "function" else self.tool_call_id,
+            "tool_calls": [{"id": call.id, "function": msgspec.structs.asdict(call.function)} for call in calls],
+        }
+        return {
+            "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
+            "content": _join(self.content) if isinstance(self.content, list) else self.content or self.refusal or "",
+            **{name: value for name, value in optional.items() if value},
+        }
 
 
 class ChatBody(Body):
+    unsupported = IN_CHAT
     prompt_field = "messages"
 
     messages: Annotated[list[_Message], Meta(min_length=1)]
+    # A struct can inherit fields from only one base, so `parse` gathers these from the body's top level.
+    tool_fields: ToolFields = msgspec.field(default_factory=ToolFields)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them
 
-    def tokenize(self, text: ModelText, max_model_len: int) -> list[int]:
-        prompt = text.render([message.for_template() for message in self.messages])
-        return text.encode(prompt, add_special_tokens=self.add_special_tokens, limit=max_model_len)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true"
+            raise ApiError(message, param="continue_final_message")
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def continues_prompt(self) -> bool:
+        return self.continue_final_message
+
+    def prompts(self, text: ModelText, max_model_len: int) -> Iterator[Prompt]:
+        text.check_variables(self.chat_template_kwargs)
+        turn = text.dialect.turn(self.tool_fields, self.answer_format())
+        messages, variables = turn.template_input([message.for_template() for message in self.messages])
+        prompt = text.render(
+            messages,
+            variables | self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+        )
+        turn.rendered(prompt)
+        tokens = text.encode(prompt, add_special_tokens=self.add_special_tokens, limit=max_model_len)
+        yield Prompt(tokens, prompt, turn.grammar(), turn)
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+class EndpointBody(Protocol):
+    """What an endpoint reads: a `Body`, or a struct of its own that stands for one."""
+
+    def as_body(self) -> Body: ...
 
 
-def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
+Parsed = TypeVar("Parsed")
+
+
+def read_fields(data: bytes | Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that are not null. A mapping must hold only what JSON could have."""
     try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if isinstance(data, bytes):
+            data = msgspec.json.decode(data, type=dict[str, Any])
+        else:
+            msgspec.json.encode(data)
+    except (msgspec.DecodeError, UnicodeError, TypeError, RecursionError) as error:
         raise ApiError(f"the body is not a JSON object: {error}") from error
-    fields = {name: value for name, value in fields.items() if value is not None}
-    if fields.get("logprobs") is False:
-        del fields["logprobs"]
-    for name, value in fields.items():
-        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-            raise ApiError(f"{name} is not supported; leave it out", code="unsupported_parameter", param=name)
+    return {name: value for name, value in data.items() if value is not None}
+
+
+def parse(kind: type[Parsed], data: bytes | Mapping[str, Any]) -> Parsed:
+    """Any struct can be read. Its class variable `unsupported`, if it has one, lists the options to refuse."""
+    fields = read_fields(data)
+    refuse(fields, getattr(kind, "unsupported", {}))
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields | {"tool_fields": fields}, kind, str_keys=True)
     except msgspec.ValidationError as error:
-        field = re.search(r"(?:at `\$\.|required field `(?=\w+`$))(\w+)", str(error))
-        raise ApiError(str(error).replace("`$.", "`"), param=field[1] if field else None) from error
+        message = str(error).replace("`$.tool_fields.", "`$.")
+        field = re.search(r"(?:(?:at|in) `\$\.|required field `(?=\w+`$))(\w+)", message)
+        raise ApiError(message.replace("`$.", "`"), param=field[1] if field else None) from error
 
 
 def _join(parts: list[_Part]) -> str:
     texts = []
     for part in parts:
         if part.type not in ("text", "refusal"):
-            message = f"content parts of type {part.type[:40]!r} are not supported; only text is"
-            raise ApiError(message, code="unsupported_parameter", param="messages")
+            raise unsupported(f"content parts of type {part.type[:40]!r} are not supported; only text is", "messages")
         if (text := getattr(part, part.type)) is None:
             raise ApiError(f"a content part of type {part.type} needs a {part.type} field", param="messages")
         texts.append(text)
     return "\n".join(texts)
-
-
-def _check_vocabulary(tokens: list[int], vocab_size: int, param: str) -> None:
-    for token in (min(tokens, default=0), max(tokens, default=0)):
-        if not 0 <= token < vocab_size:
-            raise ApiError(f"token id {token} in {param} is outside the vocabulary of {vocab_size} tokens", param=param)

@@ -19,6 +19,8 @@ from kvferry_protocol.messages import (
     FinishReason,
     FromWorker,
     Generate,
+    Score,
+    Scored,
     Source,
     Started,
     Status,
@@ -40,6 +42,8 @@ class Job:
         self.lost = False
         self.resumed_tokens: int | None = None
         self.tokens: list[int] = []  # made, and not yet taken
+        self.scores: list[Score] = []  # of those, if they were asked for
+        self.prompt_scores: list[Score] = []
         self.finish_reason: FinishReason | None = None
         self.booking = booking
         self._waiter: asyncio.Future[None] | None = None
@@ -89,18 +93,21 @@ class Worker:
             self.member.release(job.booking)
             self._connection.send(Cancel(job.id))
 
-    async def listen(self) -> None:
-        """Deliver the worker's messages. It ends only by raising, with an `OSError` if the worker is gone."""
+    async def listen(self, *, patient: bool = False) -> None:
+        """Deliver the worker's messages. It ends only by raising, with an `OSError` if the worker is gone.
+
+        A worker in this very process cannot be lost, though the process can be paused: for that one, be `patient`.
+        """
         try:
-            async with asyncio.timeout(SILENCE_SECONDS) as silence:
+            async with asyncio.timeout(None if patient else SILENCE_SECONDS) as silence:
                 while True:
                     message = await self._connection.receive()
                     if isinstance(message, Tokens):
                         self._take_tokens(message)
                     elif isinstance(message, Status):
-                        silence.reschedule(self.loop.time() + SILENCE_SECONDS)
+                        silence.reschedule(None if patient else self.loop.time() + SILENCE_SECONDS)
                         self.member.report(message)
-                    elif isinstance(message, Accepted | Started | Filled | Failed):
+                    elif isinstance(message, Accepted | Started | Scored | Filled | Failed):
                         self._take_progress(message)
         except TimeoutError:
             raise WireError(f"it sent no status for {SILENCE_SECONDS:g} s") from None
@@ -113,11 +120,13 @@ class Worker:
         for output in message.outputs:
             if job := self._jobs.get(output.id):
                 job.tokens += output.tokens
+                if output.scores:
+                    job.scores += output.scores
                 job.finish_reason = output.finish_reason
                 job.leave_queue(computed=True)
                 job.wake()
 
-    def _take_progress(self, message: Accepted | Started | Filled | Failed) -> None:
+    def _take_progress(self, message: Accepted | Started | Scored | Filled | Failed) -> None:
         job = self._jobs.get(message.id)
         if job is None:
             return
@@ -127,6 +136,8 @@ class Worker:
                 job.wake()
             case Started():
                 job.resumed_tokens = message.resumed_tokens
+            case Scored():
+                job.prompt_scores[message.start - 1 :] = message.scores
             case Filled():
                 job.leave_queue(computed=True)
             case Failed():

@@ -1,0 +1,217 @@
+"""A request's whole answer, as deltas: every choice of every prompt. It knows no transport.
+
+A prompt is computed and counted once. Its first choice is routed like any request, and the others join it on its decode
+worker as soon as it has a token, since the prompt's pages are then there.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kvferry_gateway.access import subdivide
+from kvferry_gateway.choices import Choice, Echo
+from kvferry_gateway.deltas import Delta, Usage, join
+from kvferry_gateway.errors import ApiError
+from kvferry_gateway.fleet import Fleet
+from kvferry_gateway.generation import Generation
+from kvferry_gateway.metrics import Metrics
+from kvferry_gateway.model_text import ModelText
+from kvferry_gateway.requests import Body, Prompt
+from kvferry_gateway.routing import Disaggregate
+from kvferry_gateway.sampling import first_sampling, later_sampling
+from kvferry_protocol.messages import Announce, Sampling
+
+__all__ = ["Answer", "Delta", "Service", "Usage", "join"]
+
+# Each choice has a copy of its prompt and grammar, and may repeat the prompt with every alternative of every token.
+MAX_PROMPT_TOKENS = 2**22
+MAX_GRAMMARS_CHARACTERS = 2**25
+
+
+@dataclass(frozen=True)
+class Service:
+    """What all requests share."""
+
+    model: str
+    text: ModelText
+    fleet: Fleet
+    metrics: Metrics
+    policy: Disaggregate
+    # Few threads, since tokenizing takes many times a prompt's size in memory.
+    tokenizers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "tokenize"))
+
+    def check_model(self, name: str) -> None:
+        if name and name != self.model:
+            message = f"the model {name[:200]!r} does not exist; this service has {self.model!r}"
+            raise ApiError(message, status=404, code="model_not_found", param="model")
+
+    async def limits(self) -> Announce:
+        """Those of the decode worker with the longest context."""
+        return max((worker.announce for worker in await self.fleet.decoders()), key=lambda a: a.max_model_len)
+
+
+class _Prepared(NamedTuple):
+    prompt: Prompt
+    sampling: Sampling
+    echo: Echo | None
+
+
+class Answer:
+    """Call `start`, then `next` until `done`, and `close` whatever happens. The first two raise `ApiError`."""
+
+    def __init__(self, service: Service, body: Body, request_id: str, salt: bytes, *, inline: bool = False) -> None:
+        """`salt` is the tenant's. An `inline` body is small enough to be tokenized on the event loop."""
+        self.service, self.body, self.request_id = service, body, request_id
+        self.prompts: list[list[int]] = []
+        self.done = False
+        self._salt = subdivide(salt, body.cache_salt)
+        self._inline = inline
+        self._prepared: list[_Prepared] = []
+        self._firsts: list[Generation] = []  # one for each prompt
+        self._generations: list[Generation] = []
+        self._choices: list[Choice] = []
+        self._unfinished = 0
+        # A lone choice is read directly. Several each have a task, which leaves its deltas or its failure here.
+        self._tasks: list[asyncio.Task[None]] = []
+        self._ready: list[Delta] = []
+        self._failure: BaseException | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            sum(map(len, self.prompts)),
+            sum(first.cached_tokens for first in self._firsts),
+            sum(choice.tokens for choice in self._choices),
+            sum(choice.reasoning_tokens for choice in self._choices),
+        )
+
+    @property
+    def sampling(self) -> Sampling:
+        """The first choice's, with the model's defaults filled in. Known once the answer is prepared."""
+        return self._prepared[0].sampling
+
+    @property
+    def continuations(self) -> int:
+        """How often a choice had to move to another worker."""
+        return sum(max(generation.attempts - 1, 0) for generation in self._generations)
+
+    async def start(self) -> None:
+        """Return once workers have taken every prompt."""
+        service = self.service
+        service.check_model(self.body.model)
+        if not self._prepared:
+            limits = await service.limits()
+            if self._inline:
+                self.prepare(limits)
+            else:
+                await asyncio.get_running_loop().run_in_executor(service.tokenizers, self.prepare, limits)
+        self._unfinished = len(self.prompts) * self.body.n
+        for place in range(len(self.prompts)):
+            self._firsts.append(self._add(place, 0)[0])
+        if self._unfinished == 1:
+            await self._firsts[0].start()
+            return
+        await asyncio.gather(*(self._spawn(first.start()) for first in self._firsts))
+        for place in range(len(self.prompts)):
+            self._spawn(self._lead(place))
+
+    async def next(self) -> list[Delta]:
+        """All that was made since the last call, with at most one delta for each choice."""
+        if not self._tasks:
+            generation = self._firsts[0]
+            made = await generation.next()
+            if generation.prompt_scores is not None:
+                self._score_prompt(0)
+            delta = self._choices[0].take(*made)
+            self.done = delta.finish_reason is not None
+            return [delta]
+        while not self._ready:
+            if self._failure:
+                raise self._failure
+            self._changed.clear()
+            await self._changed.wait()
+        deltas, self._ready = join(self._ready), []
+        self.done = not self._unfinished
+        return deltas
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for generation in self._generations:
+            generation.close()
+
+    def prepare(self, limits: Announce) -> None:
+        """Check, render and tokenize, on any thread. `start` does it unless it has been done."""
+        body, text = self.body, self.service.text
+        prepared, tokens, characters = [], 0, 0
+        for prompt in body.prompts(text, limits.max_model_len):
+            sampling = first_sampling(body, prompt, text, limits.max_model_len, limits.vocab_size)
+            tokens += len(prompt.tokens) * body.n * (1 + (sampling.prompt_logprobs or 0))
+            characters += len(sampling.grammar or "") * body.n
+            if tokens > MAX_PROMPT_TOKENS or characters > MAX_GRAMMARS_CHARACTERS:
+                raise ApiError(
+                    f"a request's choices may together have {MAX_PROMPT_TOKENS} prompt tokens, counting echoed "
+                    f"alternatives, and {MAX_GRAMMARS_CHARACTERS} characters of grammar; send several requests",
+                    param=body.prompt_field,
+                )
+            prepared.append(_Prepared(prompt, sampling, Echo(text, body, prompt) if body.echo else None))
+        self._prepared = prepared
+        self.prompts = [each.prompt.tokens for each in prepared]
+
+    def _add(self, place: int, number: int) -> tuple[Generation, Choice]:
+        """Choice `number` of the prompt at `place`."""
+        service, body = self.service, self.body
+        prompt, sampling, echo = self._prepared[place]
+        sampling = later_sampling(sampling, number) if number else sampling
+        open_ended = body.asked_tokens is None
+        generation = Generation(
+            service.fleet, service.policy, self.request_id, prompt.tokens, self._salt, sampling, open_ended
+        )
+        self._generations.append(generation)
+        self._choices.append(Choice(place * body.n + number, service.text, body, prompt, echo))
+        return generation, self._choices[-1]
+
+    def _score_prompt(self, place: int) -> None:
+        first, echo = self._firsts[place], self._prepared[place].echo
+        if echo and first.prompt_scores is not None:
+            echo.score(first.prompt_scores)
+            first.prompt_scores = None
+
+    async def _lead(self, place: int) -> None:
+        first, choice = self._firsts[place], self._choices[place]
+        made = await first.next()
+        self._score_prompt(place)
+        for number in range(1, self.body.n):
+            self._spawn(self._follow(first, *self._add(place, number)))
+        await self._relay(first, choice, choice.take(*made))
+
+    async def _follow(self, first: Generation, generation: Generation, choice: Choice) -> None:
+        await generation.start(beside=first)
+        await self._relay(generation, choice, choice.take(*await generation.next()))
+
+    async def _relay(self, generation: Generation, choice: Choice, delta: Delta) -> None:
+        while True:
+            self._ready.append(delta)
+            self._changed.set()
+            if delta.finish_reason:
+                break
+            delta = choice.take(*await generation.next())
+        self._unfinished -= 1
+        generation.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        task.add_done_callback(self._note_failure)
+        self._tasks.append(task)
+        return task
+
+    def _note_failure(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (failure := task.exception()) and not self._failure:
+            self._failure = failure
+            self.close()
+            self._changed.set()
