@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.formats import syntax
 from kvferry_gateway.formats.fields import Effort, ToolFields
-from kvferry_gateway.formats.grammar import answer_grammar
+from kvferry_gateway.formats.grammar import GrammarWriter
 from kvferry_gateway.formats.history import History
 from kvferry_gateway.formats.parser import Layout, Parser, Start
 from kvferry_gateway.formats.syntax import CallSyntax, ReasoningSyntax
@@ -37,7 +37,7 @@ _REASONING = {"none": None, "deepseek_r1": syntax.THINK, "qwen3": syntax.THINK, 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _HARMONY_EFFORTS = ["low", "medium", "high"]
 # For a model that was not trained on that level of effort.
-REASONING_TOKENS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
+_REASONING_TOKENS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192}
 
 
 class Dialect:
@@ -50,7 +50,8 @@ class Dialect:
         reasoning_format: str = "auto",
     ) -> None:
         self.template = shown = Template(template)
-        added = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
+        tokens = tokenizer.get_added_tokens_decoder()
+        added = {token.content: token_id for token_id, token in sorted(tokens.items())}
         self.reasoning: ReasoningSyntax | None
         if (
             tool_format == "openai"
@@ -70,14 +71,17 @@ class Dialect:
         field = shown.reasoning_field(self.reasoning) if self.reasoning else None
         self.history = History(shown, self.calls, trusted and shown.shows_calls, self.reasoning, field)
 
-        def ids(markers: tuple[str, ...]) -> frozenset[int]:
+        def among(*markers: str) -> dict[str, int]:
             spelled = " ".join(markers)
-            return frozenset(token_id for token, token_id in added.items() if token.strip() and token in spelled)
+            return {token: token_id for token, token_id in added.items() if token.strip() and token in spelled}
 
-        self.stop_token_ids = ids(self.calls.stop_tokens)
-        self.call_tokens = ids(self.calls.markers)
-        self.reasoning_tokens = self.call_tokens if self.calls is syntax.HARMONY else frozenset()
-        self.reasoning_tokens |= ids(self.reasoning or ())
+        every = among(*self.calls.markers, *(self.reasoning or ()))
+        self.stop_token_ids = frozenset(among(*self.calls.stop_tokens).values())
+        self.marker_ids = frozenset(every.values())
+        self.marker_ids_without_tools = (
+            self.marker_ids if self.calls is syntax.HARMONY else frozenset(among(*(self.reasoning or ())).values())
+        )
+        self.grammars = GrammarWriter(every, {token for token, token_id in every.items() if tokens[token_id].special})
 
     def turn(self, fields: ToolFields, answer_format: Format | None) -> Turn:
         return Turn(self, fields, answer_format)
@@ -91,7 +95,7 @@ class Turn:
         self._options, self._reasoning_limit = _effort(dialect, fields.reasoning_effort)
         names = frozenset(function.name for function in offer.callable.values())
         self._layout = Layout(dialect.calls, names, dialect.reasoning, verbatim=answer_format is not None)
-        self.kept_tokens = dialect.reasoning_tokens | dialect.call_tokens if names else dialect.reasoning_tokens
+        self.kept_tokens = dialect.marker_ids if names else dialect.marker_ids_without_tools
 
     def template_input(self, messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:
         """The messages as this model's template wants them, and its keyword arguments."""
@@ -112,7 +116,7 @@ class Turn:
         limit = None if self._layout.start == "answer" else self._reasoning_limit
         if not (self._offer.enforced or self._answer_format or limit is not None):
             return None
-        return answer_grammar(self._layout, self._offer, self._answer_format, limit)
+        return self._dialect.grammars.answer(self._layout, self._offer, self._answer_format, limit)
 
     def parser(self) -> Parser | None:
         """A new parser for one choice, or None if all the text is content."""
@@ -150,7 +154,8 @@ def _effort(dialect: Dialect, effort: Effort | None) -> tuple[dict[str, Any], in
     if levels := dialect.efforts:
         above = [level for level in _EFFORTS[_EFFORTS.index(effort) :] if level in levels]
         options["reasoning_effort"] = above[0] if above else levels[-1]
-    return options, None if effort in levels or not dialect.reasoning else REASONING_TOKENS.get(effort)
+    trained = effort in levels and effort != "none"
+    return options, None if trained or not dialect.reasoning else _REASONING_TOKENS.get(effort)
 
 
 def _start(prompt: str, reasoning: ReasoningSyntax) -> Start:

@@ -100,12 +100,12 @@ class Parser:
     def _answer(self) -> Reading[None]:
         layout, calls, text = self._layout, self._syntax, self._in
         spaces = yield from text.spaces()
-        if (reasoning := layout.reasoning) and layout.start != "answer":
-            if (yield from text.accept(reasoning.opening)) or layout.start == "reasoning":
-                yield from text.spaces()
-                self._reasoning.trim = bool((yield from text.past((reasoning.end,), self._reasoning.write)))
-                spaces = yield from text.spaces()
-                spaces = spaces.removeprefix(reasoning.gap) if layout.verbatim else ""
+        reasoning = None if layout.start == "answer" else layout.reasoning
+        if reasoning and ((yield from text.accept(reasoning.opening)) or layout.start == "reasoning"):
+            yield from text.spaces()
+            self._reasoning.trim = bool((yield from text.past((reasoning.end,), self._reasoning.write)))
+            spaces = yield from text.spaces()
+            spaces = spaces.removeprefix(reasoning.gap) if layout.verbatim else ""
         self._content.write(spaces)
         if layout.names and (yield from text.peek(calls.opening, "{" if calls.bare else calls.opening)):
             yield from self._calls()

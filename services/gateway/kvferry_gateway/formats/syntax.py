@@ -1,4 +1,5 @@
-"""How each family of models writes calls and reasoning. The parser, the grammar and the prompt all read these tables."""
+"""How each family of models writes calls and reasoning. The parser, the grammar and the prompt all read this."""
+# ruff: noqa: RUF001  (DeepSeek's markers have fullwidth bars)
 
 from __future__ import annotations
 

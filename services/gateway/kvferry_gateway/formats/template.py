@@ -32,8 +32,10 @@ class Template:
             for name in ("enable_thinking", "thinking")
             if self._render([_USER], **{name: True}) != self._render([_USER], **{name: False})
         ]
-        prompts = {effort: self._render([_USER], reasoning_effort=effort) for effort in get_args(Effort)}
-        self.efforts = [effort for effort, prompt in prompts.items() if prompt] if len({*prompts.values()}) > 1 else []
+        # Of the efforts that give one prompt, the highest stands for them all.
+        by_prompt = {self._render([_USER], reasoning_effort=effort): effort for effort in get_args(Effort)}
+        by_prompt.pop("", None)
+        self.efforts = [effort for effort in get_args(Effort) if len(by_prompt) > 1 and effort in by_prompt.values()]
 
     def writes(self, calls: CallSyntax) -> bool:
         shown = self._shown_call.replace(calls.id_marker + _ID, "")
@@ -50,7 +52,7 @@ class Template:
                 return field
         return None
 
-    def _exchange(self, *, text_arguments: bool, calls: Any = 1, **fields: str) -> str:
+    def _exchange(self, *, text_arguments: bool, calls: int = 1, **fields: Any) -> str:
         arguments = {"probe_key": "probe_value"}
         function = {"name": "probe_tool", "arguments": syntax.to_json(arguments) if text_arguments else arguments}
         call = {"id": _ID, "type": "function", "function": function}
