@@ -21,6 +21,8 @@ _IN_EVERY_DTYPE = (
     "attention_sinks_in_a_window",
     "experts_many_rows",
     "sample_every_way",
+    "adjust_edits_and_masks",
+    "score_large_vocabulary",
 )
 
 

@@ -10,14 +10,15 @@ from benchmarks.gpu_check.bench import Bench
 from kvferry_kernels.interface import Attend, ClampedSwiglu, Experts, PagedKV, Router, SamplingRows
 from kvferry_kernels.reference import DenseWeight
 from tests.kernels.cases import make_batch
+from tests.kernels.logit_cases import on_device, random_adjustments
 
 PAGE = 16
 SWIGLU = ClampedSwiglu(1.702, 7.0)
-_SAMPLING = {  # temperature, top_k, top_p
-    "greedy": (0.0, 0, 1.0),
-    "temperature": (1.0, 0, 1.0),
-    "top-p": (1.0, 0, 0.9),
-    "top-k and top-p": (1.0, 50, 0.9),
+_SAMPLING = {  # temperature, top_k, top_p, min_p
+    "greedy": (0.0, 0, 1.0, 0.0),
+    "temperature": (1.0, 0, 1.0, 0.0),
+    "top-p": (1.0, 0, 0.9, 0.0),
+    "top-k, top-p and min-p": (1.0, 50, 0.9, 0.05),
 }
 
 
@@ -51,6 +52,8 @@ def run(bench: Bench) -> None:
         _time_experts(bench, rows)
     for rows in bench.scale.sampled_rows:
         _time_sampling(bench, rows)
+        _time_adjusting(bench, rows)
+        _time_scoring(bench, rows)
 
 
 def _time_rowwise(bench: Bench, rows: int) -> None:
@@ -108,8 +111,28 @@ def _time_experts(bench: Bench, rows: int) -> None:
 def _time_sampling(bench: Bench, rows: int) -> None:
     kernels, logits = bench.kernels(), bench.random(rows, bench.scale.shape.vocabulary) * 3
     seeds = torch.arange(rows, device=kernels.device)
-    for name, (temperature, top_k, top_p) in _SAMPLING.items():
+    for name, (temperature, top_k, top_p, min_p) in _SAMPLING.items():
         full = partial(torch.full, (rows,), device=kernels.device)
-        options = SamplingRows(full(temperature), full(top_k, dtype=torch.int32), full(top_p), seeds, seeds.int())
+        options = SamplingRows(
+            full(temperature), full(top_k, dtype=torch.int32), full(top_p), seeds, seeds.int(), full(min_p)
+        )
         seconds = bench.replayed_seconds([partial(kernels.sample, logits, options)])
         bench.report(f"sampling, {name}, {rows} rows", seconds)
+
+
+def _time_adjusting(bench: Bench, rows: int) -> None:
+    kernels, memory, vocabulary = bench.kernels(), bench.memory, bench.scale.shape.vocabulary
+    logits = bench.random(rows, vocabulary)
+    for entries in (0, vocabulary // 8):
+        adjustments = on_device(random_adjustments(vocabulary, [entries] * rows, range(rows)), kernels.device)
+        seconds = bench.replayed_seconds([partial(kernels.adjust, logits, adjustments)])
+        remark = memory.compare(logits.nbytes + 4 * logits.numel(), seconds)
+        bench.report(f"a mask and {entries} edits each, {rows} rows", seconds, remark)
+
+
+def _time_scoring(bench: Bench, rows: int) -> None:
+    kernels, memory, logits = bench.kernels(), bench.memory, bench.random(rows, bench.scale.shape.vocabulary) * 3
+    tokens = torch.zeros(rows, dtype=torch.int32, device=kernels.device)
+    for top in (0, 20):
+        seconds = bench.replayed_seconds([partial(kernels.score, logits, tokens, top)])
+        bench.report(f"logprobs with {top} alternatives, {rows} rows", seconds, memory.compare(logits.nbytes, seconds))

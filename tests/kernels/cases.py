@@ -4,47 +4,16 @@ A case reaches a backend only through the interface: it asks what dtype activati
 `rope_and_store`, and runs each operation inside `run`. Nothing here needs pytest, since the GPU check uses it too.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
 import torch
 
-from kvferry_kernels.interface import Attend, Batch, ClampedSwiglu, Experts, PagedKV, Rope, Router, SamplingRows
+from kvferry_kernels.interface import Attend, Batch, ClampedSwiglu, Experts, PagedKV, Rope, Router
 from kvferry_kernels.reference import ReferenceKernels
-
-CPU = torch.device("cpu")
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}  # 16-bit: three units in the last place
-
-
-def ints(values, device=CPU):
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
-def run(kernels, operation):
-    return kernels.run(operation).to(CPU, copy=True)
-
-
-def activation_dtype(kernels):
-    weight, tokens = kernels.pack(torch.zeros(16, 16)), ints([0], kernels.device)
-    return kernels.run(lambda: kernels.embed(tokens, weight)).dtype
-
-
-def place(x, device):
-    """A copy of `x` whose rows are not adjacent, with NaN between them, as when x is a slice of a wider activation."""
-    size = x[0].numel()
-    wide = torch.full((len(x), size + 32), torch.nan, dtype=x.dtype, device=device)
-    return wide[:, 16 : 16 + size].view(x.shape).copy_(x)
-
-
-def assert_close(actual, expected, *dtypes):
-    """Equal within the rounding of the coarsest dtype that the values passed through."""
-    tolerance = max(TOLERANCE[dtype] for dtype in (expected.dtype, *dtypes))
-    torch.testing.assert_close(actual.cpu(), expected, rtol=tolerance, atol=tolerance)
-
-
-def both(kernels):
-    return kernels, ReferenceKernels(CPU, kernels.dtype)
+from tests.kernels.comparing import CPU, activation_dtype, assert_close, both, ints, place, run, seeded
+from tests.kernels.logit_cases import LOGIT_CASES
 
 
 def check_linear(kernels, rows, inputs, outputs, bias=False):
@@ -273,35 +242,6 @@ def check_attention(kernels, step):
     assert not out[~real].any(), "padding rows must give zeros"
 
 
-def sampling_rows(settings):
-    """`settings` holds each row's (temperature, top_k, top_p)."""
-    temperature, top_k, top_p = zip(*settings, strict=True)
-    seeds = torch.randint(2**63 - 1, (len(settings),))
-    seeds[0], seeds[-1] = 0, 2**63 - 1
-    positions = torch.randint(200_000, (len(settings),), dtype=torch.int32)
-    return SamplingRows(torch.tensor(temperature).float(), ints(top_k), torch.tensor(top_p).float(), seeds, positions)
-
-
-def check_sample(kernels, settings, vocabulary, shape=lambda logits: logits * 2):
-    logits = shape(torch.randn(len(settings), vocabulary)).to(activation_dtype(kernels))
-    rows = sampling_rows(settings)
-
-    def outcome(backend):
-        moved = SamplingRows(*(getattr(rows, field.name).to(backend.device) for field in fields(rows)))
-        given = place(logits, backend.device)
-        tokens = run(backend, partial(backend.sample, given, moved))
-        assert torch.equal(given.cpu(), logits), "sampling must leave the logits as they were"
-        return tokens
-
-    torch.testing.assert_close(*map(outcome, both(kernels)), rtol=0, atol=0)
-
-
-def forbid_most(logits):
-    """As a grammar does: a few tokens, none of them early, are all that is allowed."""
-    logits[:, : logits.shape[1] * 2 // 3] = -torch.inf
-    return logits.masked_fill(torch.arange(logits.shape[1]) % 401 != 0, -torch.inf)
-
-
 MIXED = Step(singles=((37, 1), None, (0, 1), (14, 3)), chunks=((0, 19), (45, 22), (16, 1)))
 FAR = Step(singles=((150, 1), (3, 1), (63, 2), None), chunks=((0, 45), (117, 40)))
 STEPS = {
@@ -334,21 +274,6 @@ STEPS = {
 
 # Its last block lies past element 2**31. It takes 6 GiB of address space in 16 bits, so it is not among `CASES`.
 HUGE_CACHE = Step(singles=((3, 1),), chunks=((2, 5),), gap=2**30)
-
-GREEDY, PLAIN = (0.0, 0, 1.0), (1.0, 0, 1.0)
-EVERY_WAY = [GREEDY, PLAIN, (0.7, 0, 0.9), (1.3, 40, 1.0), (0.8, 50, 0.6), (0.0, 5, 0.5), (2.0, 0, 0.3)]
-LIMITS = [(1.0, 1, 1.0), (1.0, 0, 1e-6), (1e-6, 0, 1.0), (1e-6, 3, 0.9), (1.0, 300, 1.0), (1.0, 10**9, 0.999)]
-# So hot that every kept token is about as likely as any other: one too many or too few soon shows.
-HOT = [(50.0, 2, 1.0), (50.0, 3, 1.0), (50.0, 0, 0.3), (50.0, 5, 0.5)] * 5
-
-
-def seeded(check, *arguments, **options):
-    def case(kernels):
-        torch.manual_seed(0)
-        check(kernels, *arguments, **options)
-
-    return case
-
 
 CASES = {
     "embed": seeded(check_embed),
@@ -388,12 +313,5 @@ CASES = {
     "experts_all_rows_on_one": seeded(check_experts, 300, 32, 16, 4, 1, among=[2]),
     "experts_keep_a_broken_row_to_itself": seeded(check_experts, 6, 40, 24, 3, 2, broken_row=2),
     **{f"attention_{name}": seeded(check_attention, step) for name, step in STEPS.items()},
-    "sample_every_way": seeded(check_sample, EVERY_WAY, 1003),
-    "sample_large_vocabulary": seeded(check_sample, [GREEDY, PLAIN, (0.9, 60, 0.8)], 20011),
-    "sample_at_the_limits": seeded(check_sample, LIMITS, 300),
-    "sample_keeps_exactly_the_right_tokens": seeded(check_sample, HOT, 11),
-    "sample_keeps_ties": seeded(check_sample, [GREEDY, *HOT], 11, torch.round),
-    "sample_equal_logits": seeded(check_sample, EVERY_WAY, 5000, torch.zeros_like),
-    "sample_negative_logits": seeded(check_sample, EVERY_WAY, 100, lambda logits: logits - 30),
-    "sample_forbidden_tokens": seeded(check_sample, EVERY_WAY, 9001, forbid_most),
+    **LOGIT_CASES,
 }

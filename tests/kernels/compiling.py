@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 import kvferry_kernels.triton
 from kvferry_kernels import hicache
-from kvferry_kernels.interface import Attend, Experts, PagedKV, Rope, Router, SamplingRows
+from kvferry_kernels.interface import Adjustments, Attend, Experts, PagedKV, Rope, Router, SamplingRows
 from kvferry_kernels.triton import TritonKernels
 from kvferry_kernels.triton.card import Card
 from tests.kernels.cases import make_batch
@@ -97,9 +97,18 @@ def launch_rowwise(kernels, batch, hidden, intermediate, vocabulary, activation=
 
 
 def launch_sampling(kernels, batch, vocabulary):
-    rows, kinds = len(batch.seats), (torch.float32, torch.int32, torch.float32, torch.int64, torch.int32)
+    rows, kinds = len(batch.seats), (torch.float32, torch.int32, torch.float32, torch.int64, torch.int32, torch.float32)
     options = SamplingRows(*(empty(rows, dtype=kind) for kind in kinds))
     kernels.sample(empty(rows, vocabulary, dtype=kernels.dtype), options)
+
+
+def launch_scoring(kernels, batch, vocabulary):
+    """The numbers of entries, masks and alternatives follow the step, and each is 0 in the smallest."""
+    rows, some = len(batch.seats), batch.single_rows - 1
+    logits, ints = empty(rows, vocabulary, dtype=kernels.dtype), partial(empty, dtype=torch.int32)
+    edits = ints(rows + 1), ints(some), empty(some), empty(some)
+    kernels.adjust(logits, Adjustments(*edits, ints(rows), ints(some, -(-vocabulary // 32))))
+    kernels.score(logits, ints(rows), min(some, 20))
 
 
 def attention_inputs(kernels, batch, heads, kv_heads, head_dim, page_size):

@@ -1,17 +1,20 @@
 """The CPU kernels against the reference, and the tapes that they are recorded on."""
 
+import dataclasses
 import functools
 import gc
 import random
 
 import pytest
 import torch
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from kvferry_kernels.cpu import CpuKernels
-from kvferry_kernels.interface import Experts, PagedKV, Router
+from kvferry_kernels.interface import Adjustments, Experts, PagedKV, Router
 from kvferry_kernels.reference import ReferenceKernels
-from tests.kernels import cases
+from tests.kernels import cases, logit_cases
 from tests.kernels.cases import CASES, CPU, Step, ints
+from tests.kernels.logit_cases import EVERY_WAY, random_adjustments, sampling_rows
 
 
 @functools.cache
@@ -100,18 +103,53 @@ def test_experts_give_a_row_the_same_bits_in_any_batch_on_any_number_of_cores(mo
 def test_sampling_matches_the_reference_on_many_random_settings(kernels):
     choose = random.Random(0)
     settings = [
-        (choose.choice([0.3, 1.0, 3.0]), choose.choice([0, 0, 2, 50, 900]), choose.choice([1.0, 0.95, 0.5, 0.05]))
+        tuple(map(choose.choice, ([0.3, 1.0, 3.0], [0, 0, 2, 50, 900], [1.0, 0.95, 0.5, 0.05], [0, 0, 0.02, 0.5])))
         for _ in range(300)
     ]
-    cases.check_sample(kernels, settings, 3001)
+    logit_cases.check_sample(kernels, settings, 3001)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_logits_that_are_not_finite_still_give_tokens_of_the_vocabulary(kernels, value):
-    logits = torch.randn(2 * len(cases.EVERY_WAY), 2000)
-    logits[: len(cases.EVERY_WAY)], logits[:, ::7] = value, value
-    tokens = kernels.sample(logits, cases.sampling_rows(cases.EVERY_WAY * 2))
+    logits = torch.randn(2 * len(EVERY_WAY), 2000)
+    logits[: len(EVERY_WAY)], logits[:, ::7] = value, value
+    tokens = kernels.sample(logits, sampling_rows(EVERY_WAY * 2))
     assert all(0 <= token < 2000 for token in tokens.tolist())
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(40, 1.0, 0.2), (40, 0.7, 0.05), (12, 0.95, 0.3)])
+def test_the_tokens_drawn_are_those_that_transformers_keeps(kernels, top_k, top_p, min_p):
+    logits = torch.randn(1, 40) * 2
+    scores = logits / 1.5
+    for warper in (TopKLogitsWarper(top_k), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+        scores = warper(None, scores)
+    tokens = kernels.sample(logits.repeat(2000, 1), sampling_rows([(1.5, top_k, top_p, min_p)] * 2000))
+    assert tokens.unique().tolist() == scores[0].isfinite().nonzero().flatten().tolist()
+
+
+def test_a_penalty_is_the_repetition_penalty_of_transformers(kernels):
+    logits, seen = torch.randn(1, 64), torch.arange(0, 64, 2)
+    edits = ints([0, 32]), seen.int(), torch.full((32,), 1.3), torch.zeros(32)
+    adjusted = kernels.adjust(logits, Adjustments(*edits, ints([-1]), torch.empty(0, 2, dtype=torch.int32)))
+    torch.testing.assert_close(adjusted, RepetitionPenaltyLogitsProcessor(1.3)(seen[None], logits))
+
+
+def test_adjusted_logits_reuse_the_memory_of_those_that_were_dropped(kernels):
+    logits, adjustments = torch.randn(2, 64), random_adjustments(64, [3, 0], [-1, 0])
+    held = kernels.adjust(logits, adjustments)
+    (reused,) = {kernels.adjust(logits, adjustments).data_ptr() for _ in range(5)}
+    assert reused != held.data_ptr()
+
+
+def test_adjustments_and_scores_that_do_not_fit_the_logits_are_refused(kernels):
+    logits, adjustments = torch.randn(2, 64), random_adjustments(64, [3, 0], [-1, 0])
+    for wrong in ({"masks": ints([[0]])}, {"starts": ints([0, 3])}, {"biases": torch.ones(2)}):
+        with pytest.raises(ValueError, match="2 rows with 3 entries and masks of 2 words"):
+            kernels.adjust(logits, dataclasses.replace(adjustments, **wrong))
+    with pytest.raises(ValueError, match="65 likeliest of 64"):
+        kernels.score(logits, ints([0, 0]), 65)
+    with pytest.raises(ValueError, match="2 rows need a token each"):
+        kernels.score(logits, ints([0]), 1)
 
 
 class Network:

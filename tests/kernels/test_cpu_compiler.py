@@ -99,10 +99,10 @@ if platform.machine() == "x86_64":
         first = [] if "+avx512f" in features else ["+avx512f"]
         script = f"""if True:
             import torch
-            from kvferry_kernels.cpu import CpuKernels, mixture, product, rowwise, sampling
+            from kvferry_kernels.cpu import CpuKernels, mixture, product, rowwise, sampling, scoring
             from tests.kernels import cases
             assert product.TILE_VECTORS == {4 if first else 2}
-            mixture.ROUTINES = rowwise.ROUTINES = sampling.ROUTINES = ()  # compiled only if used
+            mixture.ROUTINES = rowwise.ROUTINES = sampling.ROUTINES = scoring.ROUTINES = ()  # compiled only if used
             kernels = CpuKernels(cases.CPU, torch.bfloat16)
             for rows in range(1, 14):
                 cases.check_linear(kernels, rows, 70, 150, bias=True)

@@ -20,6 +20,7 @@ def part(name, *sizes, **options):
 LLAMA_8B = {
     "rowwise": part("rowwise", 4096, 14336, 128256),
     "sampling": part("sampling", 128256),
+    "scoring": part("scoring", 128256),
     "rope": part("rope", 32, 8, 128),
     "attention": part("attention", 32, 8, 128),
 }
@@ -35,6 +36,7 @@ PARTS = {
     "Llama-4-Scout experts in float32": part("experts", 5120, 8192, 16, 1, on_input=True, dtype=torch.float32),
     "gemma-3-27b rowwise": part("rowwise", 5376, 21504, 262208, "gelu_tanh"),
     "gemma-3-27b sampling in float32": part("sampling", 262208, dtype=torch.float32),
+    "gemma-3-27b scoring in float32": part("scoring", 262208, dtype=torch.float32),
     "gemma-3-12b and gemma-4-26B-A4B sliding attention": part("attention", 16, 8, 256, window=1024),
     "gemma-4-26B-A4B global rope": part("rope", 16, 2, 512),
     "gemma-4-26B-A4B global attention": part("attention", 16, 2, 512),

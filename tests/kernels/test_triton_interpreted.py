@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.cases import CASES, CPU, EVERY_WAY, HUGE_CACHE, Step, check_attention, sampling_rows, seeded
+from tests.kernels.cases import CASES, CPU, HUGE_CACHE, Step, check_attention, seeded
+from tests.kernels.logit_cases import EVERY_WAY, sampling_rows
 
 # float32 has tiles of its own for attention and experts, and a tolerance that shows one key too many among hundreds.
 IN_FLOAT32 = [
-    *(name for name in CASES if not name.startswith(("attention", "experts", "sample", "linear"))),
+    *(name for name in CASES if not name.startswith(("attention", "experts", "sample", "score", "linear"))),
     *(f"attention_{name}" for name in ("long_single_rows", "long_window", "sinks_in_a_window")),
     "attention_local_chunk_of_several_pages",
     *("experts_odd_sizes_with_biases", "experts_shares_on_the_input"),
     *(f"sample_{name}" for name in ("every_way", "at_the_limits", "keeps_exactly_the_right_tokens", "negative_logits")),
+    "score_ties",
 ]
 
 

@@ -109,7 +109,7 @@ def _score(
         stretch, part = at(source, start), float32(0)
         for token in range(min(_STRETCH, size - start)):
             part += exp(stretch[token] - peak)
-        total += part
+        total += float(part)
     out[0] = source[tokens[row]] if 0 <= tokens[row] < size else float32(-math.inf)
     if top:
         _rank(at(ids, row * top), at(out, 1), top, source, peaks, size)

@@ -8,9 +8,19 @@ import torch
 import triton
 from torch import Tensor
 
-from kvferry_kernels.interface import Activation, Attend, Batch, Experts, PagedKV, Rope, Router, SamplingRows
+from kvferry_kernels.interface import (
+    Activation,
+    Adjustments,
+    Attend,
+    Batch,
+    Experts,
+    PagedKV,
+    Rope,
+    Router,
+    SamplingRows,
+)
 from kvferry_kernels.reference import DenseWeight, ReferenceKernels
-from kvferry_kernels.triton import attention, elementwise, rowwise, sampling
+from kvferry_kernels.triton import attention, elementwise, rowwise, sampling, scoring
 from kvferry_kernels.triton.card import Card
 from kvferry_kernels.triton.experts import mix, route
 from kvferry_kernels.triton.graphs import GraphPool
@@ -70,8 +80,14 @@ class TritonKernels(ReferenceKernels):
         self._mixed.add(address)
         return out
 
+    def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
+        return scoring.adjust(logits, adjustments)
+
     def sample(self, logits: Tensor, rows: SamplingRows) -> Tensor:
         return sampling.sample(logits, rows)
+
+    def score(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
+        return scoring.score(logits, tokens, top)
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:
         # Triton launches on the calling thread's current device, wherever the tensors are.

@@ -21,7 +21,7 @@ _COLDEST = tl.constexpr(1e-30)  # a GPU divides by multiplying with a reciprocal
 
 
 @triton.jit
-def _load_tile(logits: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def load_tile(logits: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     token = start + tl.arange(0, TILE)
     return tl.load(logits + token, token < VOCABULARY, -_INF).to(tl.float32)
 
@@ -35,7 +35,7 @@ def _weigh_above(
     weight = tl.zeros([TILE], tl.float32)
     next_up, next_down = tl.full([TILE], _INF, tl.float32), tl.full([TILE], -_INF, tl.float32)
     for start in tl.range(0, VOCABULARY, TILE, num_stages=3):
-        logit = _load_tile(logits, start, VOCABULARY, TILE)
+        logit = load_tile(logits, start, VOCABULARY, TILE)
         above = logit > pivot
         weight += tl.where(above, tl.exp((logit - peak) * rate) if BY_SHARE else 1.0, 0.0)
         next_up = tl.where(above & (logit < next_up), logit, next_up)
@@ -80,7 +80,7 @@ def find_floor_kernel(
 
     peaks, floors = tl.full([TILE], -_INF, tl.float32), tl.full([TILE], _INF, tl.float32)
     for start in tl.range(0, VOCABULARY, TILE, num_stages=3):
-        logit = _load_tile(logits, start, VOCABULARY, TILE)
+        logit = load_tile(logits, start, VOCABULARY, TILE)
         peaks = tl.maximum(peaks, logit)
         floors = tl.minimum(floors, tl.where(logit > -_INF, logit, _INF))
     peak, floor = tl.max(peaks, 0), tl.min(floors, 0)
@@ -90,7 +90,7 @@ def find_floor_kernel(
     if top_p < 1:
         shares = tl.zeros([TILE], tl.float32)
         for start in tl.range(0, VOCABULARY, TILE, num_stages=3):
-            logit = _load_tile(logits, start, VOCABULARY, TILE)
+            logit = load_tile(logits, start, VOCABULARY, TILE)
             shares += tl.where(logit >= floor, tl.exp((logit - peak) * rate), 0.0)
         floor = _raise_floor(logits, floor, top_p * tl.sum(shares, 0), peak, rate, True, VOCABULARY, TILE)
     tl.store(bounds + 2 * row, peak)
@@ -113,19 +113,21 @@ def _gumbel(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor
     return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
 
 
-@triton.jit(do_not_specialize_on_alignment=["temperatures", "seeds", "positions"])
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "seeds", "positions", "min_ps"])
 def draw_kernel(
     best_scores: tl.tensor, best_tokens: tl.tensor, bounds: tl.tensor, logits: tl.tensor, stride: tl.tensor,
-    temperatures: tl.tensor, seeds: tl.tensor, positions: tl.tensor,
+    temperatures: tl.tensor, seeds: tl.tensor, positions: tl.tensor, min_ps: tl.tensor,
     VOCABULARY: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, start = tl.program_id(0), tl.program_id(1) * TILE
-    scores = _load_tile(logits + row.to(tl.int64) * stride, start, VOCABULARY, TILE)
+    scores = load_tile(logits + row.to(tl.int64) * stride, start, VOCABULARY, TILE)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         peak, floor = tl.load(bounds + 2 * row), tl.load(bounds + 2 * row + 1)
         noise = _gumbel(tl.load(seeds + row), tl.load(positions + row), start + tl.arange(0, TILE))
-        scores = tl.where(scores >= floor, (scores - peak) / tl.maximum(temperature, _COLDEST) + noise, -_INF)
+        scaled = (scores - peak) / tl.maximum(temperature, _COLDEST)
+        kept = (scores >= floor) & (scaled >= tl.log(tl.load(min_ps + row)))
+        scores = tl.where(kept, scaled + noise, -_INF)
     score, index = tl.max(scores, 0, return_indices=True)
     slot = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(best_scores + slot, score)
@@ -152,6 +154,7 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     )  # fmt: skip
     draw_kernel[(count, tiles)](
         best_scores, best_tokens, bounds, logits, logits.stride(0), rows.temperature, rows.seed, rows.position,
+        rows.min_p,
         VOCABULARY=vocabulary, TILE=_DRAW_TILE, num_warps=8,
     )  # fmt: skip
     pick_kernel[(count,)](
