@@ -173,6 +173,28 @@ spec:
                   chatTemplate:
                     description: 'A Jinja chat template, or a file that holds one. Default: the model''s own.'
                     type: string
+                  toolCallParser:
+                    description: 'The format of the model''s tool calls; auto tells it from the model. Default: "auto".'
+                    enum:
+                    - auto
+                    - hermes
+                    - llama3_json
+                    - mistral
+                    - deepseek_v3
+                    - deepseek_v31
+                    - deepseek_v32
+                    - openai
+                    type: string
+                  reasoningParser:
+                    description: 'The format of the model''s reasoning; auto tells it from the model. Default: "auto".'
+                    enum:
+                    - auto
+                    - none
+                    - deepseek_r1
+                    - qwen3
+                    - mistral
+                    - openai_gptoss
+                    type: string
                   disaggregate:
                     description: 'When a prefill worker computes the prompt; auto does so where it pays. Default: "auto".'
                     enum:

@@ -12,9 +12,12 @@ from collections.abc import Callable
 
 from kvferry_engine.cache.pool import Pool
 from kvferry_engine.fetcher import Fetcher
+from kvferry_engine.grammar import GrammarError, Grammars
 from kvferry_engine.loading import Loaded
 from kvferry_engine.meter import Meter
 from kvferry_engine.request import Request
+from kvferry_engine.sampling.sampler import Result
+from kvferry_engine.sampling.shaper import Shaper, needs_shaper
 from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT, Scheduler, Step
 from kvferry_engine.signals import Signal
 from kvferry_engine.tiers.disk import Disk
@@ -33,6 +36,8 @@ from kvferry_protocol.messages import (
     Message,
     Origin,
     Output,
+    Sampling,
+    Scored,
     Started,
     Status,
     Tier,
@@ -62,6 +67,8 @@ class Engine:
             filled=self._filled,
             holds=self.tiers.holds,
         )
+        self._grammars = Grammars(loaded.folder, loaded.vocab_size)
+        self._compiling: dict[Request, asyncio.Task[None]] = {}
         self._generation_tokens = 0
         self._resumed_tokens: Counter[Origin] = Counter()
         self._prompt_meter, self._step_meter = Meter(), Meter()
@@ -79,20 +86,37 @@ class Engine:
         source = message.source if self.fetcher.peers else None
         if isinstance(message, Fill):
             whole = len(tokens) - len(tokens) % self.pool.layout.page_size
-            request = Request(message.id, tokens[:whole], root, None, whole, send, source)
+            request = self.requests[message.id] = Request(message.id, tokens[:whole], root, None, whole, send, source)
+            self._accept(request)
+            return
+        sampling, prompt_length = message.sampling, len(tokens) - message.answered
+        max_length = min(len(tokens) + sampling.max_tokens, self.loaded.sizes.max_model_len)
+        request = self.requests[message.id] = Request(
+            message.id, list(tokens), root, sampling, max_length, send, source
+        )
+        if sampling.prompt_logprobs is not None:
+            request.unscored = range(prompt_length - 1)
+        if sampling.grammar is None:
+            self._accept(request, Shaper(sampling, prompt_length, None) if needs_shaper(sampling) else None)
         else:
-            max_length = min(len(tokens) + message.sampling.max_tokens, self.loaded.sizes.max_model_len)
-            request = Request(message.id, list(tokens), root, message.sampling, max_length, send, source)
-        self.requests[request.id] = request
-        send(Accepted(request.id))
-        self.scheduler.add(request)
-        self._wake.set()
+            self._compiling[request] = self._tasks.create_task(self._compile(request, sampling, prompt_length))
 
     def cancel(self, request: Request) -> None:
         log.info("request %s cancelled", request.id)
         del self.requests[request.id]
-        self.scheduler.cancel(request)
+        if compiling := self._compiling.pop(request, None):
+            compiling.cancel()
+        elif not request.ended:
+            self.scheduler.cancel(request)
         self._wake.set()
+
+    def close(self) -> None:
+        """End the threads and processes that the engine started."""
+        self.loaded.runner.close()
+        self._grammars.close()
+        self.tiers.slab.copier.close()
+        if self.tiers.disk:
+            self.tiers.disk.close()
 
     @property
     def idle(self) -> bool:
@@ -107,7 +131,7 @@ class Engine:
         }
         return Status(
             running=scheduler.running,
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self._compiling),
             queued_tokens=scheduler.queued_tokens(),
             pinned_pages=pool.pinned_pages + slab.pool.pinned_pages,
             kv_cache_usage=pool.pinned_blocks / pool.blocks,
@@ -129,7 +153,7 @@ class Engine:
         )
 
     async def run(self) -> None:
-        flying: deque[tuple[Step, asyncio.Future[list[int]]]] = deque()
+        flying: deque[tuple[Step, asyncio.Future[Result]]] = deque()
         began = 0.0  # when the device turned to the oldest step in flight
         async with self._tasks:
             if self.saver:
@@ -152,6 +176,27 @@ class Engine:
                     flying.append((next_step, result))
                 self.progress.notify()
 
+    def _accept(self, request: Request, shaper: Shaper | None = None) -> None:
+        request.shaper = shaper
+        request.send(Accepted(request.id))
+        self.scheduler.add(request)
+        self._wake.set()
+
+    async def _compile(self, request: Request, sampling: Sampling, prompt_length: int) -> None:
+        assert sampling.grammar is not None
+        try:
+            constraint = await self._grammars.constraint(sampling.grammar, sampling.stop_token_ids)
+        except GrammarError as error:
+            self._fail_grammar(request, str(error))
+        else:
+            del self._compiling[request]
+            self._accept(request, Shaper(sampling, prompt_length, constraint))
+
+    def _fail_grammar(self, request: Request, reason: str) -> None:
+        log.info("request %s failed on its grammar", request.id)  # the reason may quote the grammar
+        request.send(Failed(request.id, "grammar", reason))
+        self.cancel(request)
+
     def _schedule(self) -> Step | None:
         step = self.scheduler.schedule()
         self.tiers.flush()
@@ -173,18 +218,31 @@ class Engine:
         if len(message.tokens) + isinstance(message, Generate) > limit:
             reason = f"the prompt has {len(message.tokens):,} tokens, and the limit for prompt and answer is {limit:,}"
             return Failed(message.id, "too_long", reason)
-        if max(message.tokens) >= vocab_size:
+        named = message.tokens
+        if isinstance(message, Generate):
+            named = [*named, *message.sampling.logit_bias, *message.sampling.stop_token_ids]
+            if message.answered >= len(message.tokens):
+                return Failed(message.id, "invalid", "the prompt is empty")
+        if max(named) >= vocab_size:
             return Failed(message.id, "invalid", f"a token id is outside the model's vocabulary of {vocab_size:,}")
         if message.id in self.requests:
             return Failed(message.id, "invalid", "a request with this id is still running")
         return None
 
-    def _commit(self, step: Step, tokens: list[int]) -> None:
+    def _commit(self, step: Step, result: Result) -> None:
         outputs: defaultdict[Send, list[Output]] = defaultdict(list)
-        grown = self.scheduler.commit(step, tokens)
+        for request, position, scores in result.prompt_scores:
+            if not request.ended:
+                request.send(Scored(request.id, position, scores))
+        grown = self.scheduler.commit(step, result.tokens)
         self._generation_tokens += len(grown)
         for request in grown:
-            outputs[request.send].append(Output(request.id, request.tokens[-1:], request.finish_reason))
+            if request.shaper and request.shaper.stuck_at < len(request.tokens):
+                self._fail_grammar(request, "the grammar led to a point where it allows no token of this model")
+                continue
+            score = result.scores.get(request)
+            output = Output(request.id, request.tokens[-1:], request.finish_reason, [score] if score else None)
+            outputs[request.send].append(output)
             if request.ended:
                 log.info("request %s finished at %d tokens: %s", request.id, len(request.tokens), request.finish_reason)
                 del self.requests[request.id]

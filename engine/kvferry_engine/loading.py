@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,7 +49,11 @@ class Loaded:
     sizes: Sizes
     fingerprint: str
     vocab_size: int
-    text_digest: str
+    folder: Path
+
+    @property
+    def text_digest(self) -> str:
+        return text_digest(self.folder)
 
 
 def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None = None) -> Loaded:
@@ -85,6 +90,4 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     pace = runner.warm_up()
     identity = (checkpoint.identity(), fields, str(kernels.dtype), layout.page_size, kernels.layout, LAYOUT_VERSION)
     fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
-    return Loaded(
-        device, kernels, arena, runner, pace, limits, sizes, fingerprint, config.vocab_size, text_digest(folder)
-    )
+    return Loaded(device, kernels, arena, runner, pace, limits, sizes, fingerprint, config.vocab_size, folder)

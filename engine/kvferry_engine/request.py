@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from kvferry_engine.cache.holding import Holding
 from kvferry_protocol.keys import page_keys
 from kvferry_protocol.messages import FinishReason, Message, Origin, Sampling, Source
+
+if TYPE_CHECKING:
+    from kvferry_engine.sampling.shaper import Shaper
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +23,9 @@ class Request:
     max_length: int  # of prompt and answer together
     send: Callable[[Message], None]  # to the gateway that asked
     source: Source | None = None  # set until it has been fetched from
+    shaper: Shaper | None = None
+    shaped: int = 0  # tokens that its shaper has been sent
+    unscored: range = range(0)  # the positions whose logits must still score the prompt's next token
 
     keys: list[bytes] = field(default_factory=list)
     arrival: int = 0
@@ -46,5 +53,7 @@ class Request:
         self.keys += page_keys(parent, self.tokens[len(self.keys) * page_size :], page_size)
 
     def reusable_pages(self, page_size: int) -> int:
-        """How many pages may come from a cache. To sample, the last token must be computed here."""
+        """How many pages may come from a cache. Logits come only from tokens that are computed here."""
+        if self.unscored:
+            return self.unscored.start // page_size
         return (len(self.tokens) - (self.sampling is not None)) // page_size

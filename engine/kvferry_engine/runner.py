@@ -7,7 +7,7 @@ still sampling is copied into its row on the device.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -21,14 +21,16 @@ from torch import Tensor
 from kvferry_engine.cache.arena import Arena
 from kvferry_engine.models.decoder import Decoder, Tail
 from kvferry_engine.request import Request
+from kvferry_engine.sampling.sampler import Draw, Result, Sampler
+from kvferry_engine.sampling.scores import score
 from kvferry_engine.scheduler import SHORT_EXTENSION, Step
+from kvferry_engine.tensors import host_tensor
 from kvferry_engine.tiers.tiers import Barrier
 from kvferry_kernels.devices import Device
-from kvferry_kernels.interface import Batch, Kernels, SamplingRows
+from kvferry_kernels.interface import Batch, Kernels
+from kvferry_protocol.messages import Sampling, Score
 
-
-def _tensor(values: object, dtype: type = np.int32) -> Tensor:
-    return torch.from_numpy(np.array(values, dtype))
+_FEWEST_PROJECTED = 16
 
 
 def _single_rows(positions: Tensor, seats: Tensor) -> Batch:
@@ -41,6 +43,15 @@ class Pace(NamedTuple):
     step_seconds: float  # of one row
 
 
+class _Scoring(NamedTuple):
+    """A run of a step's rows whose logits score the prompt tokens that follow them."""
+
+    request: Request
+    row: int
+    position: int  # of the first token scored
+    tokens: list[int]
+
+
 @dataclass(slots=True)
 class _Inputs:
     """One step in host memory."""
@@ -51,7 +62,8 @@ class _Inputs:
     table_entries: Tensor | None  # [2, entries]: indices into the flattened tables, and blocks
     carried: Tensor | None  # [2, tokens]: rows of this step, and which of the last step's samples each takes
     sampled_rows: list[int]
-    sampling: tuple[Tensor, ...]  # the fields of `SamplingRows`
+    draw: Draw
+    scorings: Sequence[_Scoring] = ()
     barrier: Barrier | None = None
 
 
@@ -66,15 +78,16 @@ class Runner:
         most_rows = max(step_tokens, self._most_captured)
         self._rows = torch.zeros((3, -(-most_rows // 16) * 16), dtype=torch.int32, device=device.place)
         self._captured: dict[int, Callable[[], Tensor]] = {}
-        self._sample_index: dict[Request, int] = {}  # in the last step submitted
-        self._samples = self._rows.new_zeros(0)  # of the last step launched
+        self._projected_rows = max(seats, _FEWEST_PROJECTED)  # memory is set aside for the logits of every seat
+        self._sampler = Sampler(kernels, device, model.vocab_size)
+        self._last: Future[Result] = Future()
         self._launcher = ThreadPoolExecutor(1, "device")
         self._collector = ThreadPoolExecutor(1, "results")
 
-    def submit(self, step: Step, barrier: Barrier | None) -> Future[list[int]]:
-        """Queue a step. Its result is the token of each span that samples."""
+    def submit(self, step: Step, barrier: Barrier | None) -> Future[Result]:
         launched = self._launcher.submit(self._launch, self._prepare(step, barrier))
-        return self._collector.submit(lambda: launched.result()())
+        self._last = self._collector.submit(lambda: launched.result()())
+        return self._last
 
     def warm_up(self) -> Pace:
         """Compile the kernels and capture the graphs, so that no request waits for either, and time a first step."""
@@ -83,12 +96,13 @@ class Runner:
     def close(self) -> None:
         self._launcher.shutdown(cancel_futures=True)
         self._collector.shutdown(cancel_futures=True)
+        self._sampler.close()
 
     def _prepare(self, step: Step, barrier: Barrier | None) -> _Inputs:
         tokens: list[int] = []
         positions: list[int] = []
         seats: list[int] = []
-        carried, chunk_lengths, last_rows = [], [], {}
+        carried, chunk_lengths, last_rows, scorings = [], [], {}, []
 
         def is_chunk(span: tuple[Request, int, int, bool]) -> bool:
             _, start, end, samples = span
@@ -96,8 +110,13 @@ class Runner:
 
         for span in sorted(step.spans, key=is_chunk):
             request, start, end, _ = span
+            if request.unscored and request.unscored.start < end:
+                first, last = request.unscored.start, min(request.unscored.stop, end)
+                following = request.tokens[first + 1 : last + 1]
+                scorings.append(_Scoring(request, len(tokens) + first - start, first + 1, following))
+                request.unscored = range(last, request.unscored.stop)
             if start == len(request.tokens):
-                carried.append((len(tokens), self._sample_index[request]))
+                carried.append((len(tokens), self._sampler.index[request]))
                 tokens.append(0)
             else:
                 tokens += request.tokens[start:end]
@@ -107,28 +126,21 @@ class Runner:
             if is_chunk(span):
                 chunk_lengths.append(end - start)
         single_rows = len(tokens) - sum(chunk_lengths)
-        if not chunk_lengths and single_rows <= self._most_captured:
+        if not chunk_lengths and not scorings and single_rows <= self._most_captured:
             padding = self._kernels.captured_rows(single_rows) - single_rows
             single_rows += padding
             tokens, positions, seats = tokens + [0] * padding, positions + [0] * padding, seats + [-1] * padding
 
         sampled = [(request, end) for request, _, end, samples in step.spans if samples]
-        self._sample_index = {request: index for index, (request, _) in enumerate(sampled)}
-        options = [request.sampling for request, _ in sampled if request.sampling]
         return _Inputs(
-            rows=_tensor((tokens, positions, seats)),
+            rows=host_tensor((tokens, positions, seats)),
             single_rows=single_rows,
             chunk_lengths=chunk_lengths,
             table_entries=self._table_entries(step) if step.new_pages else None,
-            carried=_tensor(list(zip(*carried, strict=True)), np.int64) if carried else None,
+            carried=host_tensor(list(zip(*carried, strict=True)), np.int64) if carried else None,
             sampled_rows=[last_rows[request] for request, _ in sampled],
-            sampling=(
-                _tensor([option.temperature for option in options], np.float32),
-                _tensor([option.top_k for option in options]),
-                _tensor([option.top_p for option in options], np.float32),
-                _tensor([option.seed for option in options], np.int64),
-                _tensor([end for _, end in sampled]),
-            ),
+            draw=self._sampler.prepare(sampled, self._last),
+            scorings=scorings,
             barrier=barrier,
         )
 
@@ -140,10 +152,10 @@ class Runner:
             for seat, index, group, _ in step.new_pages
             for lane in range(groups[group].first_lane, groups[group].first_lane + groups[group].blocks)
         ]
-        return _tensor((indices, [block for *_, page in step.new_pages for block in page.blocks]), np.int64)
+        return host_tensor((indices, [block for *_, page in step.new_pages for block in page.blocks]), np.int64)
 
-    def _launch(self, inputs: _Inputs) -> Callable[[], list[int]]:
-        kernels, upload = self._kernels, self._device.upload
+    def _launch(self, inputs: _Inputs) -> Callable[[], Result]:
+        upload = self._device.upload
         rows = inputs.rows.shape[1]
         self._rows[:, :rows] = upload(inputs.rows)
         if inputs.table_entries is not None:
@@ -151,17 +163,47 @@ class Runner:
             self._arena.tables.view(-1).index_copy_(0, indices, blocks.int())
         if inputs.carried is not None:
             targets, sources = upload(inputs.carried)
-            self._rows[0].index_copy_(0, targets, self._samples.index_select(0, sources))
+            self._rows[0].index_copy_(0, targets, self._sampler.samples.index_select(0, sources))
         if inputs.barrier:
             inputs.barrier.evictions.result()
-        with kernels.busy():
-            logits = self._forward(inputs, rows)
-            if inputs.sampled_rows:
-                self._samples = kernels.sample(logits, SamplingRows(*map(upload, inputs.sampling)))
-        return self._device.download(self._samples[: len(inputs.sampled_rows)])
+        with self._kernels.busy():
+            logits, slices = self._forward(inputs, rows), []
+            if inputs.scorings:
+                logits, slices = self._score_prompts(logits.clone(), inputs)
+            sampled = self._sampler.launch(logits, inputs.draw) if inputs.sampled_rows else self._nothing()
+
+        def wait() -> Result:
+            result = sampled()
+            result.prompt_scores = [(request, position, scores()) for request, position, scores in slices]
+            return result
+
+        return wait
+
+    def _nothing(self) -> Callable[[], Result]:
+        """The result of a step that samples nothing, which is still not there until the device has run it."""
+        done = self._device.download(self._sampler.samples[:0])
+        return lambda: Result(done())
+
+    def _score_prompts(
+        self, hidden: Tensor, inputs: _Inputs
+    ) -> tuple[Tensor, list[tuple[Request, int, Callable[[], list[Score]]]]]:
+        """Project a few rows at a time, the sampled ones last. Returns the logits of those, and the scores to come."""
+        kernels, upload, slices = self._kernels, self._device.upload, []
+        for request, row, position, tokens in inputs.scorings:
+            assert request.sampling and request.sampling.prompt_logprobs is not None
+            for start in range(0, len(tokens), self._projected_rows):
+                part = tokens[start : start + self._projected_rows]
+                logits = kernels.run(partial(self._model.project, hidden[row + start : row + start + len(part)]))
+                alternatives = [request.sampling.prompt_logprobs] * len(part)
+                scores = score(kernels, self._device, logits, upload(host_tensor(part)), alternatives)
+                slices.append((request, position + start, scores))
+        if inputs.sampled_rows:
+            sampled = kernels.take_rows(hidden, upload(host_tensor(inputs.sampled_rows)))
+            logits = kernels.run(partial(self._model.project, sampled))
+        return logits, slices
 
     def _forward(self, inputs: _Inputs, rows: int) -> Tensor:
-        """The logits of the sampled rows."""
+        """The logits of the sampled rows; or, if the step scores a prompt, the hidden states of all rows."""
         upload, sampled = self._device.upload, inputs.sampled_rows
         loads = inputs.barrier.loads if inputs.barrier else ()
 
@@ -169,18 +211,20 @@ class Runner:
             if loads:
                 loads[layer].result()()
 
-        if not inputs.chunk_lengths and rows <= self._most_captured:
+        if not inputs.chunk_lengths and not inputs.scorings and rows <= self._most_captured:
             for layer in range(len(loads)):  # a graph cannot wait in the middle
                 await_load(layer)
             logits = self._capture(rows)()
             in_place = sampled[-1] == len(sampled) - 1
-            return logits[: len(sampled)] if in_place else self._kernels.take_rows(logits, upload(_tensor(sampled)))
+            return logits[: len(sampled)] if in_place else self._kernels.take_rows(logits, upload(host_tensor(sampled)))
         tokens, positions, seats = self._rows[:, :rows]
-        starts = upload(_tensor(list(accumulate(inputs.chunk_lengths, initial=inputs.single_rows))))
+        starts = upload(host_tensor(list(accumulate(inputs.chunk_lengths, initial=inputs.single_rows))))
         batch = Batch(positions, seats, inputs.single_rows, starts, max(inputs.chunk_lengths, default=0))
+        if inputs.scorings:
+            return self._kernels.run(partial(self._model.hidden, tokens, batch, await_load))
         if not sampled:
             return self._kernels.run(partial(self._model.fill, tokens, batch, await_load))
-        indices = upload(_tensor(sampled))
+        indices = upload(host_tensor(sampled))
         tail = Tail(indices, _single_rows(positions[indices], seats[indices]))
         return self._kernels.run(partial(self._model.logits, tokens, batch, await_load, tail))
 
@@ -191,18 +235,23 @@ class Runner:
             self._captured[rows] = self._kernels.capture(forward)
         return self._captured[rows]
 
+    def _padding_row(self) -> tuple[Tensor, Batch]:
+        tokens, positions, seats = self._device.upload(host_tensor([[0], [0], [-1]]))
+        return tokens, _single_rows(positions, seats)
+
     def _warm_up(self) -> Pace:
         def seconds(single_rows: int, chunk_length: int) -> float:
             """Single rows are padding. A chunk needs a seat, but no page is in use yet, so it harms nothing."""
             rows = np.zeros((3, single_rows + chunk_length))
             rows[1, single_rows:], rows[2, :single_rows] = range(chunk_length), -1
-            sampling = tuple(_tensor([1], kind) for kind in (np.float32, np.int32, np.float32, np.int64, np.int32))
-            inputs = _Inputs(_tensor(rows), single_rows, [chunk_length] * bool(chunk_length), None, None, [0], sampling)
+            draw = Draw.plain([Sampling(1, top_k=1)], [1])
+            inputs = _Inputs(host_tensor(rows), single_rows, [chunk_length] * bool(chunk_length), None, None, [0], draw)
             began = time.perf_counter()
             self._launch(inputs)()
             return time.perf_counter() - began
 
         seconds(0, 1)
+        self._sampler.warm_up(self._kernels.run(partial(self._model.logits, *self._padding_row(), lambda layer: None)))
         sizes = {self._kernels.captured_rows(rows) for rows in range(1, self._most_captured + 1)} or {1}
         # The largest graph comes first, so that the others fit in its memory. A CPU can record as it goes.
         for rows in sorted(sizes, reverse=True) if self._device.place.type == "cuda" else [1]:

@@ -12,7 +12,7 @@ from kvferry_decode.main import POLICY as DECODE
 from kvferry_engine.loading import load
 from kvferry_engine.worker import Worker
 from kvferry_prefill.main import POLICY as PREFILL
-from kvferry_protocol.messages import Accepted, Failed, Fill, Generate, Sampling, Source, Started, Tokens
+from kvferry_protocol.messages import Accepted, Failed, Fill, Generate, Sampling, Scored, Source, Started, Tokens
 from kvferry_protocol.settings import WorkerSettings
 from kvferry_protocol.wire import connect
 
@@ -31,6 +31,8 @@ class Answer:
     tokens: list
     resumed: int
     finish_reason: str
+    scores: list
+    prompt_scores: list
 
 
 class Client:
@@ -55,24 +57,32 @@ class Client:
             raise Refused(answer.reason, answer.message)
         assert isinstance(answer, Accepted)
 
-    async def start(self, prompt, max_tokens, *, through=None, source=None, salt=b"", **sampling):
+    async def start(self, prompt, max_tokens, *, through=None, source=None, salt=b"", answered=0, **sampling):
         """Send a request, greedy unless told otherwise, and return its id. `through` is a prefill worker's client."""
         request_id = f"r{next(_ids)}"
         if through:
             await through.submit(Fill(request_id, prompt[:-1], salt))
         options = Sampling(max_tokens, **{"temperature": 0.0} | sampling)
-        await self.submit(Generate(request_id, prompt, salt, options, through.source if through else source))
+        await self.submit(Generate(request_id, prompt, salt, options, through.source if through else source, answered))
         return request_id
 
     async def finish(self, request_id):
         started = await self.inbox[request_id].get()
         assert isinstance(started, Started)
-        tokens = []
+        tokens, scores, prompt_scores = [], [], []
         while True:
             output = await self.inbox[request_id].get()
+            if isinstance(output, Failed):
+                raise Refused(output.reason, output.message)
+            if isinstance(output, Scored):
+                assert output.start == 1 + len(prompt_scores)
+                assert not tokens
+                prompt_scores += output.scores
+                continue
             tokens += output.tokens
+            scores += output.scores or ()
             if output.finish_reason:
-                return Answer(tokens, started.resumed_tokens, output.finish_reason)
+                return Answer(tokens, started.resumed_tokens, output.finish_reason, scores, prompt_scores)
 
     async def generate(self, prompt, max_tokens, **options):
         return await self.finish(await self.start(prompt, max_tokens, **options))
@@ -105,6 +115,4 @@ async def worker(model, role="decode", *, kernels=None, **settings):
             client.connection.close()
             serving.cancel()
     finally:
-        loaded.runner.close()
-        if running.engine.tiers.disk:
-            running.engine.tiers.disk.close()
+        running.engine.close()

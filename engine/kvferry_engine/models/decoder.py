@@ -61,7 +61,7 @@ class Decoder:
         self, weights: Weights, config: PreTrainedConfig, layers: Sequence[Layer], norm: Norm | None = None
     ) -> None:
         hidden, vocab_size = config.hidden_size, config.vocab_size
-        self.kernels = weights.kernels
+        self.kernels, self.vocab_size = weights.kernels, vocab_size
         self._layers = layers
         self._storing = [layer.attention for layer in layers if not layer.attention.shares]  # always the first layers
         self._norm = norm or Norm.load(weights / "model.norm", hidden, config.rms_norm_eps)
@@ -85,6 +85,10 @@ class Decoder:
 
     def logits(self, tokens: Tensor, batch: Batch, before: Hook, tail: Tail | None = None) -> Tensor:
         """Write the rows' KV, and return the logits of the `tail`, or of every row."""
+        return self.project(self.hidden(tokens, batch, before, tail))
+
+    def hidden(self, tokens: Tensor, batch: Batch, before: Hook, tail: Tail | None = None) -> Tensor:
+        """Like `logits`, but short of the last product, whose result is many times larger."""
         stream = self.begin(tokens, batch)
         q = self._store(stream, before)
         if tail:
@@ -93,7 +97,10 @@ class Decoder:
         update = self._layers[len(self._storing) - 1].finish(q, stream)
         for layer in self._layers[len(self._storing) :]:
             update = layer.finish(layer.store(update, stream), stream)
-        logits = self.kernels.linear(stream.normed(self._norm, update), self._head)
+        return stream.normed(self._norm, update)
+
+    def project(self, hidden: Tensor) -> Tensor:
+        logits = self.kernels.linear(hidden, self._head)
         if self._logit_cap:
             self.kernels.soft_cap(logits, self._logit_cap)
         return logits

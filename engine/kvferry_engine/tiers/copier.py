@@ -61,6 +61,9 @@ class Copier:
         if not self.last.done():
             await asyncio.shield(asyncio.wrap_future(self.last))
 
+    def close(self) -> None:
+        self._thread.shutdown()
+
     def _copy(
         self, dst: list[LayerTable], targets: Sequence[Page], src: list[LayerTable], sources: Sequence[Page]
     ) -> None:

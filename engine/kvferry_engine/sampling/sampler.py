@@ -1,0 +1,119 @@
+"""Samples the rows of each step.
+
+A step's penalties and masks depend on the token that the step before it samples. They are worked out on a thread of
+their own once that token is known, which is while the step's own forward pass runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvferry_engine.request import Request
+from kvferry_engine.sampling.scores import score
+from kvferry_engine.sampling.shaper import Shaper, adjustments
+from kvferry_engine.tensors import host_tensor
+from kvferry_kernels.devices import Device
+from kvferry_kernels.interface import Adjustments, Kernels, SamplingRows
+from kvferry_protocol.messages import Sampling, Score
+
+_Lesson = tuple[Shaper, list[int], int | None]  # the tokens that a shaper has not seen, then one of the last step's
+
+
+@dataclass(slots=True)
+class Result:
+    """What a step gives."""
+
+    tokens: list[int]  # one for each span that samples
+    scores: dict[Request, Score] = field(default_factory=dict)
+    prompt_scores: list[tuple[Request, int, list[Score]]] = field(default_factory=list)  # from which position
+
+
+@dataclass(slots=True)
+class Draw:
+    """How one step samples, in host memory."""
+
+    rows: tuple[Tensor, ...]  # the fields of `SamplingRows`
+    adjustments: Future[tuple[Tensor, ...]] | None = None
+    scored: Sequence[tuple[int, Request, int]] = ()  # each row that wants a score, and with how many alternatives
+
+    @staticmethod
+    def plain(options: Sequence[Sampling], positions: Sequence[int]) -> Draw:
+        return Draw(
+            (
+                host_tensor([option.temperature for option in options], np.float32),
+                host_tensor([option.top_k for option in options]),
+                host_tensor([option.top_p for option in options], np.float32),
+                host_tensor([option.seed for option in options], np.int64),
+                host_tensor(positions),
+                host_tensor([option.min_p for option in options], np.float32),
+            )
+        )
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels[Any], device: Device, vocab_size: int) -> None:
+        self.index: dict[Request, int] = {}  # of each request's sample, in the last step prepared
+        self.samples = torch.zeros(0, dtype=torch.int32, device=device.place)  # of the last step launched
+        self._kernels, self._device, self._vocab_size = kernels, device, vocab_size
+        self._shaping = ThreadPoolExecutor(1, "shaping")
+
+    def prepare(self, sampled: Sequence[tuple[Request, int]], before: Future[Result]) -> Draw:
+        """Plan to sample each request at a position. `before` is the last step that was prepared."""
+        options = [request.sampling for request, _ in sampled if request.sampling]
+        draw = Draw.plain(options, [position for _, position in sampled])
+        draw.scored = [
+            (row, sampled[row][0], option.logprobs) for row, option in enumerate(options) if option.logprobs is not None
+        ]
+        lessons: list[_Lesson] = []
+        for request, position in sampled:
+            if request.shaper:
+                carried = self.index[request] if position > len(request.tokens) else None
+                lessons.append((request.shaper, request.tokens[request.shaped : position], carried))
+                request.shaped = position
+        if lessons:
+            shapers = [request.shaper for request, _ in sampled]
+            draw.adjustments = self._shaping.submit(self._shape, lessons, shapers, before)
+        self.index = {request: index for index, (request, _) in enumerate(sampled)}
+        return draw
+
+    def launch(self, logits: Tensor, draw: Draw) -> Callable[[], Result]:
+        """Queue the sampling, on the device's thread. The call that it returns waits for the result."""
+        kernels, upload = self._kernels, self._device.upload
+        shaped = logits
+        if draw.adjustments:
+            shaped = kernels.adjust(logits, Adjustments(*map(upload, draw.adjustments.result())))
+        self.samples = samples = kernels.sample(shaped, SamplingRows(*map(upload, draw.rows)))
+        tokens = self._device.download(samples)
+        if not draw.scored:
+            return lambda: Result(tokens())
+        rows, requests, alternatives = zip(*draw.scored, strict=True)
+        if len(rows) < len(logits):
+            indices = upload(host_tensor(rows))
+            logits, samples = kernels.take_rows(logits, indices), samples.index_select(0, indices)
+        scores = score(kernels, self._device, logits, samples, alternatives)
+        return lambda: Result(tokens(), dict(zip(requests, scores(), strict=True)))
+
+    def warm_up(self, logits: Tensor) -> None:
+        """Compile what only some requests use. `logits` has one row."""
+        shaper = Shaper(Sampling(1, logit_bias={0: 1}), 0, None)
+        fields = map(self._device.upload, adjustments([shaper], self._vocab_size))
+        shaped = self._kernels.adjust(logits, Adjustments(*fields))
+        rows = SamplingRows(*map(self._device.upload, Draw.plain([Sampling(1)], [1]).rows))
+        score(self._kernels, self._device, logits, self._kernels.sample(shaped, rows), [1])()
+
+    def close(self) -> None:
+        self._shaping.shutdown(cancel_futures=True)
+
+    def _shape(
+        self, lessons: list[_Lesson], shapers: list[Shaper | None], before: Future[Result]
+    ) -> tuple[Tensor, ...]:
+        for shaper, tokens, carried in lessons:
+            shaper.take(tokens if carried is None else [*tokens, before.result().tokens[carried]])
+        return adjustments(shapers, self._vocab_size)
