@@ -10,10 +10,11 @@ from tests.families import FAMILIES, save_family
 from tests.tiny_models import greedy, prompt_of, save_tiny_model
 
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "seed": 7}
+SHAPED = {"min_p": 0.05, "repetition_penalty": 1.3, "logit_bias": {9: 2.0}, "logprobs": 2}
 
 
 def serve(folder, backend, prompts):
-    """Greedy answers to a mixed batch, the last prompt again from the cache, and a sampled answer."""
+    """Greedy answers to a mixed batch, the last prompt again from the cache, and a sampled answer with scores."""
     from kvferry_kernels.reference import ReferenceKernels
     from kvferry_kernels.triton import TritonKernels
     from tests.engine.harness import worker
@@ -23,9 +24,10 @@ def serve(folder, backend, prompts):
     async def ask():
         async with worker(folder, kernels=kernels, max_num_batched_tokens=48) as decode:
             answers = await asyncio.gather(*(decode.generate(prompt, 3) for prompt in prompts))
-            answers += [await decode.generate(prompts[-1], 3), await decode.generate(prompts[0], 3, **SAMPLED)]
+            answers.append(await decode.generate(prompts[-1], 3))
+            sampled = await decode.generate(prompts[0], 3, **SAMPLED, **SHAPED)
             await decode.settle()
-        return [(answer.tokens, answer.resumed) for answer in answers]
+        return *((answer.tokens, answer.resumed) for answer in answers), (sampled.tokens, sampled.scores)
 
     return asyncio.run(ask())
 
@@ -33,11 +35,16 @@ def serve(folder, backend, prompts):
 def test_the_engine_matches_transformers_on_the_triton_kernels(interpreter, tmp_path):
     model = save_tiny_model(tmp_path, vocab_size=512)
     prompts = [prompt_of(length, length) for length in (3, 51)]
-    *cold, warm, sampled = interpreter(serve, tmp_path, "triton", prompts)
+    *cold, warm, (sampled, scores) = interpreter(serve, tmp_path, "triton", prompts)
     assert cold == [(greedy(model, prompt, 3), 0) for prompt in prompts]
     assert warm == (cold[-1][0], 48)
-    assert sampled == interpreter(serve, tmp_path, "reference", prompts)[-1]
-    assert sampled[0] != greedy(model, prompts[0], 3)
+    assert sampled == interpreter(serve, tmp_path, "reference", prompts)[-1][0]
+    assert sampled != greedy(model, prompts[0], 3)
+    with torch.no_grad():
+        logprobs = model(torch.tensor([prompts[0] + sampled[:-1]])).logits[0, -3:].log_softmax(1)
+    for token, score, expected in zip(sampled, scores, logprobs, strict=True):
+        assert score.logprob == pytest.approx(expected[token].item(), abs=2e-4)
+        assert score.top_tokens == expected.topk(2).indices.tolist()
 
 
 def logits_of(folder, prompt):
