@@ -167,9 +167,8 @@ class Runner:
         if inputs.barrier:
             inputs.barrier.evictions.result()
         with self._kernels.busy():
-            logits, slices = self._forward(inputs, rows), []
-            if inputs.scorings:
-                logits, slices = self._score_prompts(logits.clone(), inputs)
+            outputs = self._forward(inputs, rows)
+            logits, slices = self._score_prompts(outputs.clone(), inputs) if inputs.scorings else (outputs, [])
             sampled = self._sampler.launch(logits, inputs.draw) if inputs.sampled_rows else self._nothing()
 
         def wait() -> Result:

@@ -93,7 +93,7 @@ def adjustments(shapers: Sequence[Shaper | None], vocab_size: int) -> tuple[Tens
         assert shaper.constraint
         shaper.constraint.fill(masks, index)
         mask_rows[row] = index
-    for index in np.flatnonzero(~masks.any(1)):
+    for index in np.flatnonzero(~masks.any(1)).tolist():
         constrained[index][1].stick()
     arrays = (
         np.cumsum([0, *(len(shaper.tokens) if shaper else 0 for shaper in shapers)], dtype=np.int32),
