@@ -15,6 +15,8 @@ from kvferry_protocol.messages import (
     Filled,
     Generate,
     Output,
+    Score,
+    Scored,
     Started,
     Tokens,
 )
@@ -36,6 +38,11 @@ ANNOUNCE = {
 def token_at(position, seed):
     """Like the engine's sampling, a function of the seed and the position alone."""
     return 1000 + (seed + 7 * position) % 1000
+
+
+def score_at(position, alternatives):
+    """The token at `position` has logprob -position, and tokens 300, 301, ... are the likeliest."""
+    return Score(-position, list(range(300, 300 + alternatives)), [-(rank + 1) / 32 for rank in range(alternatives)])
 
 
 class ScriptedWorker:
@@ -104,18 +111,24 @@ class ScriptedWorker:
 
     def _replies(self, request):
         yield Accepted(request.id)
-        yield Started(request.id, self.resumed_tokens)
+        scored = isinstance(request, Generate) and request.sampling.prompt_logprobs is not None
+        yield Started(request.id, 0 if scored else self.resumed_tokens)
         if isinstance(request, Fill):
             if self.pause_after is None:
                 yield Filled(request.id)
             return
         sampling = request.sampling
+        for start in range(1, len(request.tokens), 100) if scored else ():
+            positions = range(start, min(start + 100, len(request.tokens)))
+            yield Scored(request.id, start, [score_at(position, sampling.prompt_logprobs) for position in positions])
         for index in range(sampling.max_tokens):
             if index == self.pause_after:
                 return
-            token = self.answer[index] if self.answer else token_at(len(request.tokens) + index, sampling.seed)
+            position = len(request.tokens) + index
+            token = self.answer[index] if self.answer else token_at(position, sampling.seed)
             reason = "length" if index + 1 == sampling.max_tokens else None
             reason = "stop" if token in sampling.stop_token_ids else reason
-            yield Tokens([Output(request.id, [token], reason)])
+            scores = None if sampling.logprobs is None else [score_at(position, sampling.logprobs)]
+            yield Tokens([Output(request.id, [token], reason, scores)])
             if reason:
                 return

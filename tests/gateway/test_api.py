@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from itertools import accumulate
 
 import openai
 import pytest
@@ -9,6 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from kvferry_gateway import completions
 from kvferry_protocol.messages import Cancel, Failed, Generate
+from tests.gateway.reading import events
 from tests.gateway.waiting import until
 
 EOS = 2
@@ -16,12 +18,6 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 # The client marks its method for /v1/completions so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-def events(response):
-    *lines, done, rest = response.text.split("\n\n")
-    assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(line.removeprefix("data: ")) for line in lines]
 
 
 async def test_a_chat_is_rendered_answered_and_counted(gateway, decode, tokenizer):
@@ -96,6 +92,51 @@ async def test_sampling_options_reach_the_worker(gateway, decode):
     assert (unusual.temperature, unusual.top_k, unusual.seed, unusual.stop_token_ids) == (0, 0, 2**63 - 1, {9})
 
 
+async def test_penalties_and_biases_reach_the_worker(gateway, decode):
+    fields = {"min_p": 0.1, "repetition_penalty": 1.2, "presence_penalty": -1, "frequency_penalty": 2, "min_tokens": 20}
+    await gateway.complete("a", **fields, logit_bias={"5": -100}, do_sample=False)
+    sampling = decode.got(Generate)[0].sampling
+    assert {name: getattr(sampling, name) for name in fields} == fields
+    assert (sampling.logit_bias, sampling.temperature, sampling.max_tokens) == ({5: -100}, 0, 20)
+
+
+async def test_special_tokens_and_stops_are_shown_on_request(gateway, decode, tokenizer):
+    decode.answer = [*tokenizer.encode("one<|im_start|> two").ids, EOS]
+    for fields, text in [
+        ({}, "one two"),
+        ({"skip_special_tokens": False}, "one<|im_start|> two"),
+        ({"skip_special_tokens": False, "include_stop_str_in_output": True}, "one<|im_start|> two<|im_end|>"),
+        ({"stop": "tw", "include_stop_str_in_output": True}, "one tw"),
+    ]:
+        assert (await gateway.complete("a", **fields)).json()["choices"][0]["text"] == text
+
+
+async def test_a_stream_can_report_usage_in_every_event(gateway):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = events(await gateway.complete("a", stream=True, stream_options=options, return_token_ids=True))
+    counts = accumulate(sum(len(choice["token_ids"]) for choice in chunk["choices"]) for chunk in chunks)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(counts)
+
+
+async def test_tokenize_gives_what_a_request_would_send_and_detokenize_undoes_it(gateway, decode):
+    for path, body in (("/v1/completions", {"prompt": "Hi 漢"}), ("/v1/chat/completions", {"messages": HELLO})):
+        await gateway.http.post(path, json=body | {"max_tokens": 1})
+        tokens = decode.got(Generate)[-1].tokens
+        reply = await gateway.http.post("/tokenize", json=body)
+        assert reply.json() == {"count": len(tokens), "max_model_len": 4096, "tokens": tokens, "token_strs": None}
+    reply = await gateway.http.post("/tokenize", json={"prompt": "a b<|im_end|>", "return_token_strs": True})
+    assert reply.json()["token_strs"] == ["a", "Ġb", "<|im_end|>"]
+    assert (await gateway.http.post("/detokenize", json=reply.json())).json() == {"prompt": "a b<|im_end|>"}
+    for path, body, status in [
+        ("/tokenize", {}, 400),
+        ("/tokenize", {"prompt": ["a", "b"]}, 400),
+        ("/tokenize", {"prompt": "a", "model": "other"}, 404),
+        ("/detokenize", {"tokens": [-1]}, 400),
+    ]:
+        reply = await gateway.http.post(path, json=body)
+        assert (reply.status_code, list(reply.json())) == (status, ["error"])
+
+
 async def test_every_request_gets_a_seed_of_its_own(gateway, decode):
     await asyncio.gather(*(gateway.complete("a") for _ in range(8)))
     assert len({request.sampling.seed for request in decode.got(Generate)}) == 8
@@ -123,11 +164,12 @@ async def test_content_parts_and_tool_history_are_accepted(gateway, decode, toke
     ]
     await gateway.client.chat.completions.create(model="smol", messages=messages, max_tokens=1)
     prompt = tokenizer.decode(decode.got(Generate)[0].tokens)
-    assert prompt == "system\nBe brief.\nuser\none\ntwo\nassistant\n\ntool\n4\nassistant\n"
+    assert prompt.startswith("system\nBe brief.\nuser\none\ntwo\nassistant\n")
+    assert '"name": "f"' in prompt and prompt.endswith("\n4\n</tool_response>\nassistant\n")
 
 
 async def test_harmless_fields_are_accepted(gateway):
-    harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "cache_prompt": True, "model": "smol"}
+    harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "cache_prompt": True, "mirostat": 0}
     neutral = {"n": 1, "logprobs": False, "frequency_penalty": 0.0, "tools": [], "response_format": {"type": "text"}}
     nulls = dict.fromkeys(["stop", "stream", "stream_options", "seed", "logit_bias", "temperature"])
     assert (await gateway.complete("a", **harmless, **neutral, **nulls)).status_code == 200
@@ -145,19 +187,40 @@ async def test_bad_requests_are_refused_by_name_while_a_stream_goes_on(gateway, 
         ("prompt", [-1]),
         ("prompt", [2**70]),
         ("prompt", [True]),
-        ("prompt", ["a", "b"]),
+        ("prompt", ["a", 5]),
+        ("prompt", ["a", ""]),
+        ("prompt", [[5], [49152]]),
+        ("prompt", ["a"] * 1025),
         ("messages", []),
         ("messages", [image]),
         ("messages", [{"role": "user"}]),
         ("messages", [{"role": "user", "content": [{"type": "text"}]}]),
+        ("messages", [{"role": "assistant", "tool_calls": [{"id": "1"}]}]),
+        ("messages", [{"role": "assistant", "audio": {"id": "1"}}]),
         ("messages", [{"role": "narrator", "content": "a"}]),
         ("n", 10**9),
         ("top_logprobs", 10**6),
-        ("logprobs", 0),
-        ("logit_bias", {"5": 1}),
-        ("presence_penalty", 0.5),
+        ("n", 0),
+        ("best_of", 2),
+        ("suffix", "b"),
+        ("logprobs", 21),
+        ("logit_bias", {"5": 101}),
+        ("logit_bias", {"five": 1}),
+        ("logit_bias", {"-1": 1}),
+        ("logit_bias", {"49152": 1}),
+        ("logit_bias", dict.fromkeys(range(1025), 1)),
+        ("presence_penalty", 2.5),
+        ("repetition_penalty", 0),
+        ("min_p", 2),
+        ("min_tokens", -1),
+        ("bad_words", ["a"]),
+        ("mirostat", 2),
+        ("max_new_tokens", 5),
+        ("lora_path", "adapter"),
+        ("options", {"temperature": 0}),
         ("tools", [{"type": "function"}]),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "xml"}),
+        ("regex", 5),
         ("max_tokens", 0),
         ("temperature", -1),
         ("temperature", "hot"),
@@ -171,6 +234,24 @@ async def test_bad_requests_are_refused_by_name_while_a_stream_goes_on(gateway, 
         reply = await gateway.http.post(path, json={"prompt": "a", name: value})
         error = reply.json()["error"]
         assert (reply.status_code, error["param"], error["type"]) == (400, name, "invalid_request_error"), error
+    for name, value in [
+        ("top_logprobs", 10**6),
+        ("top_logprobs", 1),
+        ("echo", True),
+        ("tool_choice", "sometimes"),
+        ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
+        ("chat_template_kwargs", {"tokenize": True}),
+        ("chat_template_kwargs", {"messages": []}),
+    ]:
+        reply = await gateway.http.post("/v1/chat/completions", json={"messages": HELLO, name: value})
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, name), reply.text
+    for param, fields in [
+        ("min_tokens", {"min_tokens": 5, "max_tokens": 4}),
+        ("ignore_eos", {"ignore_eos": True, "regex": "a+"}),
+        ("prompt", {"prompt": [5] * 4000, "n": 128, "echo": True, "logprobs": 20}),
+    ]:
+        reply = await gateway.complete(**{"prompt": "a"} | fields)
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, param), reply.text
     assert len(decode.received) == 1
     await stream.close()
 

@@ -7,16 +7,18 @@ from tokenizers import Tokenizer, decoders, models
 
 from kvferry_gateway.detokenizer import Detokenizer
 from kvferry_gateway.errors import ApiError
+from kvferry_gateway.logprobs import Spellings
 from kvferry_gateway.model_text import ModelText
-from kvferry_gateway.requests import ChatBody, parse
+from kvferry_gateway.requests import ChatBody, Prompt, parse
+from kvferry_gateway.sampling import first_sampling
 from kvferry_protocol.errors import SetupError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def detokenize(tokenizer, tokens, rng, context=(), stops=()):
+def detokenize(tokenizer, tokens, rng, context=(), stops=(), **options):
     """Feed `tokens` in random groups, and return the pieces."""
-    detokenizer, pieces = Detokenizer(tokenizer, list(context), stops), []
+    detokenizer, pieces = Detokenizer(tokenizer, list(context), stops, **options), []
     while not (pieces and pieces[-1].finish_reason):
         count = rng.randint(1, 3)
         group, tokens = tokens[:count], tokens[count:]
@@ -55,9 +57,40 @@ def test_pieces_join_to_the_one_shot_text_for_any_tokens(tokenizer):
     for _ in range(500):
         # Low ids are special tokens and single bytes; the highest are padding that the tokenizer does not know.
         tokens = [rng.randrange(rng.choice([260, 260, 49200])) for _ in range(rng.randint(1, 20))]
-        pieces = detokenize(tokenizer, tokens, rng)
+        pieces = detokenize(tokenizer, tokens, rng, hidden=frozenset(range(17)))
         assert joined(pieces) == tokenizer.decode(tokens)
         assert [token for piece in pieces for token in piece.tokens] == tokens
+
+
+def test_a_long_run_of_broken_characters_is_not_all_held_back(tokenizer):
+    rng, spellings = random.Random(0), Spellings(tokenizer)
+    broken = [token for token in range(49152) if spellings[token].decode(errors="replace").endswith("\ufffd")]
+    for _ in range(100):
+        tokens = rng.choices(broken, k=rng.randint(60, 200)) + tokenizer.encode(rng.choice(["", "漢 ok"])).ids
+        assert joined(detokenize(tokenizer, tokens, rng)) == tokenizer.decode(tokens)
+    lead = tokenizer.encode("漢").ids[0]
+    assert len(Detokenizer(tokenizer, [], []).feed([lead] * 1000, None).text) > 900
+
+
+def test_a_tokens_bytes_join_to_the_text(tokenizer, sentencepiece):
+    text = "<|im_start|>漢字 👩‍👧\n\t\x00 \xad ñ"
+    assert b"".join(map(Spellings(tokenizer).__getitem__, tokenizer.encode(text).ids)) == text.encode()
+    assert [Spellings(sentencepiece)[token] for token in (0xC3, 256, 999)] == [b"\xc3", b" one", b""]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"min_tokens": 2}, "one "),
+        ({"min_tokens": 3}, "one two three one "),
+        ({"min_tokens": 3, "include_stop": True}, "one two three one two th"),
+        ({"min_tokens": 6}, "one two three one two three four"),
+    ],
+)
+def test_a_stop_string_counts_only_after_min_tokens(tokenizer, options, expected):
+    tokens = tokenizer.encode("one two three one two three four").ids
+    stops = ["two th", "two three!"]
+    assert joined(detokenize(tokenizer, tokens, random.Random(0), stops=stops, **options)) == expected
 
 
 def test_text_ends_before_the_first_stop_and_is_whole_if_none_completes(tokenizer):
@@ -104,11 +137,37 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(folder):
     text = ModelText(folder)
 
     def sampling(**fields):
-        chosen = parse(ChatBody, json.dumps({"messages": HELLO, **fields}).encode()).sampling(text, [5], 4096, 49152)
+        chosen = first_sampling(parse(ChatBody, {"messages": HELLO, **fields}), Prompt([5]), text, 4096, 49152)
         return chosen.temperature, chosen.top_p, chosen.top_k, chosen.max_tokens, chosen.stop_token_ids
 
     assert sampling() == (0.6, 0.9, 20, 50, {2, 7, 8})
     assert sampling(temperature=0, top_p=1, top_k=0, max_tokens=99) == (0, 1, 0, 99, {2, 7, 8})
+
+
+def test_a_model_can_default_to_greedy_and_to_penalties(folder):
+    (folder / "generation_config.json").write_text('{"do_sample": false, "repetition_penalty": 1.1, "min_p": 0.05}')
+    text = ModelText(folder)
+    for fields in ({}, {"temperature": 0.5, "repetition_penalty": 1, "min_p": 0}):
+        chosen = first_sampling(parse(ChatBody, {"messages": HELLO, **fields}), Prompt([5]), text, 4096, 49152)
+        expected = tuple(fields.values()) or (0, 1.1, 0.05)
+        assert (chosen.temperature, chosen.repetition_penalty, chosen.min_p) == expected
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": float("nan")},
+        {"presence_penalty": float("nan")},
+        {"logit_bias": {5: float("nan")}},
+        {"repetition_penalty": float("inf")},
+        {"min_tokens": 2**70},
+        {"cache_salt": "\ud800"},
+        {"user": object()},
+    ],
+)
+def test_a_body_from_python_is_held_to_the_same_ranges(fields):
+    with pytest.raises(ApiError):
+        parse(ChatBody, {"messages": HELLO, **fields})
 
 
 def test_without_a_generation_config_end_tokens_come_from_the_text_model(folder):

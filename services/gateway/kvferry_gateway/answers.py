@@ -67,6 +67,7 @@ class Answer:
         """`salt` is the tenant's. An `inline` body is small enough to be tokenized on the event loop."""
         self.service, self.body, self.request_id = service, body, request_id
         self.prompts: list[list[int]] = []
+        self.prompt_texts: list[str | None] = []  # None for one that came as token ids
         self.done = False
         self._salt = subdivide(salt, body.cache_salt)
         self._inline = inline
@@ -75,6 +76,7 @@ class Answer:
         self._generations: list[Generation] = []
         self._choices: list[Choice] = []
         self._unfinished = 0
+        self._usage: Usage | None = None  # a stream may ask for it at every delta of every choice
         # A lone choice is read directly. Several each have a task, which leaves its deltas or its failure here.
         self._tasks: list[asyncio.Task[None]] = []
         self._ready: list[Delta] = []
@@ -83,12 +85,13 @@ class Answer:
 
     @property
     def usage(self) -> Usage:
-        return Usage(
+        self._usage = self._usage or Usage(
             sum(map(len, self.prompts)),
             sum(first.cached_tokens for first in self._firsts),
             sum(choice.tokens for choice in self._choices),
             sum(choice.reasoning_tokens for choice in self._choices),
         )
+        return self._usage
 
     @property
     def sampling(self) -> Sampling:
@@ -128,7 +131,7 @@ class Answer:
             if generation.prompt_scores is not None:
                 self._score_prompt(0)
             delta = self._choices[0].take(*made)
-            self.done = delta.finish_reason is not None
+            self.done, self._usage = delta.finish_reason is not None, None
             return [delta]
         while not self._ready:
             if self._failure:
@@ -136,10 +139,11 @@ class Answer:
             self._changed.clear()
             await self._changed.wait()
         deltas, self._ready = join(self._ready), []
-        self.done = not self._unfinished
+        self.done, self._usage = not self._unfinished, None
         return deltas
 
     def close(self) -> None:
+        self._usage = None
         for task in self._tasks:
             task.cancel()
         for generation in self._generations:
@@ -162,6 +166,7 @@ class Answer:
             prepared.append(_Prepared(prompt, sampling, Echo(text, body, prompt) if body.echo else None))
         self._prepared = prepared
         self.prompts = [each.prompt.tokens for each in prepared]
+        self.prompt_texts = [each.prompt.text for each in prepared]
 
     def _add(self, place: int, number: int) -> tuple[Generation, Choice]:
         """Choice `number` of the prompt at `place`."""

@@ -12,12 +12,14 @@ from starlette.exceptions import HTTPException
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp
 
+from kvferry_gateway import openapi
 from kvferry_gateway.access import Gate, Tenants, error_response
 from kvferry_gateway.answers import Service
 from kvferry_gateway.completions import Endpoint
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.replies import ChatReply, CompletionReply
 from kvferry_gateway.requests import ChatBody, CompletionBody
+from kvferry_gateway.responses import ResponsesBody, ResponsesReply
 from kvferry_gateway.tokenizing import TextEndpoint, detokenize, tokenize
 from kvferry_gateway.worker import Worker
 
@@ -44,6 +46,9 @@ def create_app(service: Service, tenants: Tenants) -> ASGIApp:
         service.check_model(request.path_params["name"])
         return _json(model_card())
 
+    async def specification(request: Request) -> Response:
+        return _json(openapi.document(service.model))
+
     async def health(request: Request) -> Response:
         if not fleet.able("decode"):
             raise ApiError("no decode worker is connected", status=503, code="no_worker")
@@ -65,10 +70,12 @@ def create_app(service: Service, tenants: Tenants) -> ASGIApp:
     routes: list[BaseRoute] = [
         Route("/v1/chat/completions", Endpoint(service, ChatBody, ChatReply), methods=["POST"]),
         Route("/v1/completions", Endpoint(service, CompletionBody, CompletionReply), methods=["POST"]),
+        Route("/v1/responses", Endpoint(service, ResponsesBody, ResponsesReply), methods=["POST"]),
         Route("/tokenize", TextEndpoint(service, tokenize), methods=["POST"]),
         Route("/detokenize", TextEndpoint(service, detokenize), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
+        Route("/openapi.json", specification),
         Route("/health", health),
         Route("/metrics", metrics),
         Route("/fleet", workers),

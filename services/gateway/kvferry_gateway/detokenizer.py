@@ -14,6 +14,7 @@ from tokenizers.decoders import DecodeStream
 from kvferry_protocol.messages import FinishReason
 
 _CONTEXT_TOKENS = 4
+_MOST_HELD_TOKENS = 64
 _BROKEN_CHARACTER = "\ufffd"
 
 
@@ -49,6 +50,7 @@ class Detokenizer:
         self._include_stop = include_stop
         self._tokens_short = min_tokens
         self._held_tokens: list[int] = []
+        self._repeated = 0  # characters of the held tokens that were already given
         self._held_text = ""
 
     def feed(self, tokens: list[int], finish_reason: FinishReason | None) -> Piece:
@@ -73,17 +75,33 @@ class Detokenizer:
         self._held_tokens.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
+            if text and self._repeated:
+                text = text[self._repeated :]
         except Exception:  # tokenizers raises nothing narrower when a stray byte changes text that it already gave
             self._stream = DecodeStream([token], skip_special_tokens=False)
             text = self._decode_held()
-        if text is None:
+        if text is not None:
+            self._held_tokens.clear()
+            self._repeated = 0
+        elif len(self._held_tokens) < _MOST_HELD_TOKENS:
             return ""
-        self._held_tokens.clear()
+        else:
+            text = self._restart()
         self.characters += len(text)
         return text
 
+    def _restart(self) -> str:
+        """Give all of the held text but its last character, or a run of stray bytes would take quadratic time."""
+        text = self._decode_held()
+        self._held_tokens, self._repeated = self._held_tokens[-_CONTEXT_TOKENS:], 0
+        self._stream = DecodeStream(self._held_tokens, skip_special_tokens=False)
+        if not (rest := self._decode_held()).endswith(_BROKEN_CHARACTER):
+            return text
+        self._repeated = len(rest) - 1
+        return text[:-1]
+
     def _decode_held(self) -> str:
-        return self._tokenizer.decode(self._held_tokens, skip_special_tokens=False)
+        return self._tokenizer.decode(self._held_tokens, skip_special_tokens=False)[self._repeated :]
 
     def _release(self, text: str) -> tuple[str, bool]:
         """The text that is now certain to come before any stop string, and whether one follows it."""

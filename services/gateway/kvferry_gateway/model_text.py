@@ -93,6 +93,7 @@ class ModelText:
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        param: str = "messages",
     ) -> str:
         if not self._wrapper.chat_template:
             raise ApiError("this model has no chat template; use /v1/completions, or serve it with --chat-template")
@@ -105,7 +106,7 @@ class ModelText:
                 **variables or {},
             )
         except Exception as error:  # a template is a program, and fails in any way on messages that it does not expect
-            raise ApiError(f"the chat template refused the messages: {error}", param="messages") from error
+            raise ApiError(f"the chat template refused the messages: {error}", param=param) from error
         return str(prompt)
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int]:

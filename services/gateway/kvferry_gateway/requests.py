@@ -62,6 +62,7 @@ class Body(Structured, kw_only=True):
     max_completion_tokens: Positive | None = None
     min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    do_sample: bool = True
     top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Share | None = None
@@ -231,6 +232,7 @@ class ChatBody(Body):
             variables | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
+            param=self.prompt_field,
         )
         turn.rendered(prompt)
         tokens = text.encode(prompt, add_special_tokens=self.add_special_tokens, limit=max_model_len)
@@ -253,7 +255,7 @@ def read_fields(data: bytes | Mapping[str, Any]) -> dict[str, Any]:
             data = msgspec.json.decode(data, type=dict[str, Any])
         else:
             msgspec.json.encode(data)
-    except (msgspec.DecodeError, UnicodeError, TypeError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
         raise ApiError(f"the body is not a JSON object: {error}") from error
     return {name: value for name, value in data.items() if value is not None}
 

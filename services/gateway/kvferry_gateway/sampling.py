@@ -32,7 +32,7 @@ def first_sampling(body: Body, prompt: Prompt, text: ModelText, max_model_len: i
         max_tokens=_max_tokens(body, len(prompt.tokens), max_model_len, defaults.max_new_tokens),
         min_tokens=body.min_tokens,
         seed=secrets.randbits(63) if body.seed is None else body.seed % 2**63,
-        temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 else temperature,
+        temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 or not body.do_sample else temperature,
         top_p=top_p or 1.0,
         top_k=top_k if 0 < top_k < vocab_size else 0,
         min_p=_given(body.min_p, defaults.min_p),

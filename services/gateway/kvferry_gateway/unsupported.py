@@ -49,7 +49,6 @@ EVERYWHERE: Unsupported = {
     **_each("watermark return_full_text", False),
     **_each("no_repeat_ngram_size top_n_tokens penalty_alpha", 0),
     **_each("num_beams num_return_sequences guidance_scale", 1),
-    "do_sample": (True,),
     # Ollama
     **_each("options format system template images", "", [], {}),
     "think": (),
