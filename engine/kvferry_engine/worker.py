@@ -10,7 +10,7 @@ import secrets
 import signal
 import socket
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.util import find_spec
 
 import torch
@@ -46,7 +46,8 @@ _SAVE_SECONDS = 3.0  # less than the launcher waits before it kills
 
 
 class Worker:
-    def __init__(self, settings: WorkerSettings, role: Role, loaded: Loaded) -> None:
+    def __init__(self, settings: WorkerSettings, role: Role, loaded: Loaded, *, alone: bool = False) -> None:
+        """A worker that is `alone` has no peers, and so no NIXL agent, which would open a port."""
         self.id = f"{role}-{secrets.token_hex(6)}"
         disk = None
         if settings.disk_cache_dir:
@@ -60,7 +61,7 @@ class Worker:
         self._connections: set[Connection[ToWorker]] = set()
         self._tasks = asyncio.TaskGroup()
         slab, layout = engine.tiers.slab, engine.pool.layout
-        if find_spec("nixl"):
+        if not alone and find_spec("nixl"):
             engine.fetcher.peers = Peers(Agent(self.id, slab), slab, self._secret, loaded.fingerprint)
         elif role == "prefill":
             raise SetupError("a prefill worker hands its pages over through NIXL, which is not installed")
@@ -85,43 +86,57 @@ class Worker:
             seats=loaded.limits.seats,
         )
 
-    async def serve(self, listener: socket.socket) -> None:
-        """Serve until cancelled. A fault in any part ends the whole worker, which could otherwise strand requests."""
-
-        def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._tasks.create_task(self._converse(reader, writer))
-
+    async def run(self) -> None:
+        """Work until cancelled. A fault in any part ends the whole worker, which could otherwise strand requests."""
         async with self._tasks:
             self._tasks.create_task(self._report())
             if self._settings.redis_url:
                 publisher = Publisher(self._settings.redis_url.get_secret_value(), self.id, self.engine.tiers.snapshot)
                 self.engine.tiers.placed = publisher.placed
                 self._tasks.create_task(publisher.run())
-            server = await asyncio.start_server(connected, sock=listener)
-            log.info(
-                "%s is ready on %s; transports: %s", self.id, self.announcement.device, self.announcement.transport
-            )
-            try:
-                await self.engine.run()
-            finally:
-                server.close()
+            await self.engine.run()
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Like `run`, for all who connect to `listener`."""
+
+        def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._tasks.create_task(self._admit(reader, writer))
+
+        async def listen() -> None:
+            with closing(await asyncio.start_server(connected, sock=listener)):
+                announced = self.announcement
+                log.info("%s is ready on %s; transports: %s", self.id, announced.device, announced.transport)
+                await asyncio.Future()
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(listen())  # it starts once `run` has, since connections join the tasks of that
+            await self.run()
+
+    async def save(self, seconds: float) -> None:
+        """Wait until the disk has the pages of the requests that have ended, but no longer than `seconds`."""
+        saver = self.engine.saver
+        await self.engine.progress.until(lambda: not saver or not saver.unsaved_pages, seconds)
 
     async def serve_until_signalled(self, listener: socket.socket) -> None:
-        stop, saver = asyncio.Event(), self.engine.saver
+        stop = asyncio.Event()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.serve(listener))
             await stop.wait()
-            await self.engine.progress.until(lambda: not saver or not saver.unsaved_pages, _SAVE_SECONDS)
+            await self.save(_SAVE_SECONDS)
             _exit()
 
-    async def _converse(self, stream: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _admit(self, stream: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             connection = await accept(stream, writer, self._secret)
         except OSError as error:
             log.debug("refused a connection: %s", error)  # every TCP probe ends here
             return
+        await self.converse(connection)
+
+    async def converse(self, connection: Connection[ToWorker]) -> None:
+        """Serve one gateway or reader until it leaves, and then cancel its requests."""
         reader = Reader(connection.send)
         self._connections.add(connection)
         connection.send(self.announcement)

@@ -27,6 +27,7 @@ RECONNECT_SECONDS = 0.2
 WORKER_WAIT_SECONDS = 10.0
 
 Address = tuple[str, int]
+_HERE: Address = ("this process", 0)
 
 
 def parse_address(text: str) -> Address:
@@ -67,6 +68,12 @@ class Fleet:
             for name in self._listed:
                 tasks.create_task(self._discover(name, tasks))
 
+    async def attach(self, connection: wire.Connection[FromWorker]) -> None:
+        """Use a worker of this very process until cancelled. It has no address, and silence does not mean its loss."""
+        announce = await connection.receive()
+        assert isinstance(announce, Announce)
+        await self._use(connection, announce, _HERE)
+
     def able(self, role: Role, tokens: int = 0, fingerprint: str | None = None) -> list[Worker]:
         """The workers that could take a request of `tokens` tokens."""
         workers = [
@@ -96,7 +103,7 @@ class Fleet:
         return self._is_listed((worker.source.host, worker.source.port))
 
     def _is_listed(self, address: Address) -> bool:
-        return any(address in addresses for addresses in self._listed.values())
+        return address == _HERE or any(address in addresses for addresses in self._listed.values())
 
     async def _discover(self, name: Address, tasks: asyncio.TaskGroup) -> None:
         while True:
@@ -150,7 +157,7 @@ class Fleet:
         if self._follower:
             self._follower.follow(worker_id, worker.index.apply)
         try:
-            await worker.listen()
+            await worker.listen(patient=address == _HERE)
         except OSError as error:
             log.warning("%s worker %s left: %s", role, worker_id, error)
         finally:
