@@ -1,4 +1,4 @@
-"""The fleet secret of a `kvferry serve` that has a disk cache.
+"""The fleet secret of a `kvferry serve` or an `LLM` that has a disk cache.
 
 Tenants' salts derive from the secret, and page keys from the salts, so the pages on disk are of use only as long as
 the secret lasts. It is kept beside them, and like them it is replaced if it is damaged.
@@ -9,12 +9,26 @@ from __future__ import annotations
 import fcntl
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from pydantic import SecretStr
 
-from kvferry.plan import new_secret
+from kvferry.plan import ServeSettings, new_secret
+from kvferry_protocol.errors import SetupError
 from kvferry_protocol.private_folder import private_folder
+
+
+def fit_to_disk(settings: ServeSettings, warn: Callable[[str], None]) -> ServeSettings:
+    if settings.disk_cache_dir is None:
+        if settings.disk_cache_size:
+            raise SetupError("--disk-cache-size needs --disk-cache-dir")
+        return settings
+    try:
+        return settings.model_copy(update={"fleet_secret": kept_secret(settings.disk_cache_dir)})
+    except OSError as error:
+        warn(f"Cannot keep a secret in --disk-cache-dir ({error.strerror}), so the next launch will start cold.")
+        return settings
 
 
 def kept_secret(disk_cache_dir: str) -> SecretStr:

@@ -23,7 +23,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from kvferry import machine
 from kvferry.children import Child, Children
-from kvferry.kept_secret import kept_secret
+from kvferry.kept_secret import fit_to_disk
 from kvferry.plan import LOOPBACK, Member, ServeSettings, plan_gateway, plan_workers
 from kvferry_gateway.listening import api_keys
 from kvferry_protocol.errors import SetupError
@@ -37,7 +37,7 @@ POLL_SECONDS = 0.1
 def main(settings: ServeSettings) -> None:
     began = time.monotonic()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for the threads of a download
-    settings = _fit_to_disk(_fit_to_install(settings))
+    settings = fit_to_disk(_fit_to_install(settings), _say)
     with bind(settings.host, settings.port, listen=True) as listener:
         address, port, *_ = listener.getsockname()
         changes = {
@@ -63,18 +63,6 @@ def _fit_to_install(settings: ServeSettings) -> ServeSettings:
     if settings.disaggregate == "always" and not settings.prefill:
         raise SetupError("--disaggregate always needs a prefill worker, and this fleet has --prefill 0")
     return settings
-
-
-def _fit_to_disk(settings: ServeSettings) -> ServeSettings:
-    if settings.disk_cache_dir is None:
-        if settings.disk_cache_size:
-            raise SetupError("--disk-cache-size needs --disk-cache-dir")
-        return settings
-    try:
-        return settings.model_copy(update={"fleet_secret": kept_secret(settings.disk_cache_dir)})
-    except OSError as error:
-        _say(f"Cannot keep a secret in --disk-cache-dir ({error.strerror}), so the next launch will start cold.")
-        return settings
 
 
 async def _serve(settings: ServeSettings, listener: socket.socket, host: str, began: float) -> None:
