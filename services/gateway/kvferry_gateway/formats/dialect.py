@@ -65,17 +65,19 @@ class Dialect:
             self.calls = _call_syntax(tool_format, shown, added)
             self.reasoning = _REASONING.get(reasoning_format, _reasoning_syntax(template, added))
             self.efforts = shown.efforts
-            trusted = tool_format != "auto" or shown.writes(self.calls)
+            trusted = tool_format != "auto" or shown.writes(self.calls) > 0
         # A template that teaches the model a format unknown here is kept from seeing tools at all.
+        self.knows_calls = trusted
         self.passes_tools = trusted and shown.shows_tools
         field = shown.reasoning_field(self.reasoning) if self.reasoning else None
-        self.history = History(shown, self.calls, trusted and shown.shows_calls, self.reasoning, field)
+        native = trusted and shown.shows_calls and shown.writes(self.calls) != 1
+        self.history = History(shown, self.calls, native, self.reasoning, field)
 
         def among(*markers: str) -> dict[str, int]:
             spelled = " ".join(markers)
             return {token: token_id for token, token_id in added.items() if token.strip() and token in spelled}
 
-        every = among(*self.calls.markers, *(self.reasoning or ()))
+        every = among(*self.calls.markers, *self.calls.stop_tokens, *(self.reasoning or ()))
         self.stop_token_ids = frozenset(among(*self.calls.stop_tokens).values())
         self.marker_ids = frozenset(every.values())
         self.marker_ids_without_tools = (
@@ -114,7 +116,9 @@ class Turn:
 
     def grammar(self) -> Format | None:
         limit = None if self._layout.start == "answer" else self._reasoning_limit
-        if not (self._offer.enforced or self._answer_format or limit is not None):
+        # A model that learns the syntax only from the prompt needs holding to it.
+        taught = self._layout.names and not self._dialect.knows_calls
+        if not (self._offer.enforced or taught or self._answer_format or limit is not None):
             return None
         return self._dialect.grammars.answer(self._layout, self._offer, self._answer_format, limit)
 
@@ -133,10 +137,11 @@ def _call_syntax(name: str, template: Template, added: dict[str, int]) -> CallSy
 
 
 def _reasoning_syntax(template: str, added: dict[str, int]) -> ReasoningSyntax | None:
-    if syntax.MISTRAL_THINK.opening in template or syntax.MISTRAL_THINK.opening in added:
-        return syntax.MISTRAL_THINK
-    # Not by its tokens: models that never reason share a vocabulary with those that do.
-    return syntax.THINK if syntax.THINK.opening in template or syntax.THINK.end in template else None
+    # Not by its tokens: models that never reason share them with those that do.
+    if syntax.THINK.opening in template or syntax.THINK.end in template:
+        return syntax.THINK
+    # Mistral's templates may leave it to the system prompt.
+    return syntax.MISTRAL_THINK if "[THINK]" in template or "[THINK]" in added else None
 
 
 def _effort(dialect: Dialect, effort: Effort | None) -> tuple[dict[str, Any], int | None]:

@@ -15,7 +15,9 @@ from kvferry_gateway.structured import Format, schema_format
 
 # A start that the parser cannot take for a call without an opening.
 _NO_BARE_CALL: Format = {"type": "regex", "pattern": r"[ \t\r\n]{0,8}([^ \t\r\n{<]|<[^|])"}
-_HARMONY_ENDS = (syntax.END, syntax.START, syntax.CHANNEL)
+# For a tool whose schema nobody asked to enforce: agents offer dozens, and compiling them all would delay the answer.
+_ANY_OBJECT = {"type": "object"}
+_HARMONY_ENDS = (syntax.END, syntax.START, syntax.CHANNEL, *syntax.HARMONY.stop_tokens)
 
 
 class GrammarWriter:
@@ -27,7 +29,11 @@ class GrammarWriter:
     def answer(self, layout: Layout, offer: Offer, content: Format | None, reasoning_tokens: int | None) -> Format:
         """`content` is the user's format, if any. `reasoning_tokens` is the most that the model may reason for."""
         arguments = {
-            function.name: schema_format(function.schema, strict=bool(function.strict), param=param)
+            function.name: schema_format(
+                function.schema if function.strict or offer.required else _ANY_OBJECT,
+                strict=bool(function.strict),
+                param=param,
+            )
             for param, function in offer.callable.items()
         }
         harmony = layout.calls is syntax.HARMONY
@@ -67,7 +73,7 @@ class GrammarWriter:
         text = self._text(*_HARMONY_ENDS)
         if layout.start == "answer" and not offer.required:
             return content or text
-        as_json = self._optional(self._optional(" "), self._optional(syntax.CONSTRAIN), "json")
+        as_json = self._optional(self._either(" ", syntax.CONSTRAIN, " " + syntax.CONSTRAIN), "json")
         final = self._sequence(f"{syntax.CHANNEL}final", as_json, syntax.MESSAGE, content or text)
         if not arguments:
             return final

@@ -47,6 +47,10 @@ class History:
             rewritten.append(message)
         if not self.native:
             return self._as_text(rewritten)
+        if self.template.loses_system and messages[0]["role"] == "system" and 0 < asked_at < len(messages) - 1:
+            # Mistral's put it in the last message, and only if that is the user's.
+            rewritten[asked_at]["content"] = f"{rewritten[0]['content']}\n\n{rewritten[asked_at]['content']}"
+            del rewritten[0]
         return rewritten if self.template.shows_parallel_calls else _one_call_each(rewritten)
 
     def describe(self, messages: list[Message], tools: list[Function]) -> list[Message]:

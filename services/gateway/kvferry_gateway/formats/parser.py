@@ -24,6 +24,7 @@ _KEYS = ('"name"', '"type"', '"id"', *_ARGUMENT_KEYS)
 _MESSAGE_ENDS = (syntax.END, *syntax.HARMONY.stop_tokens)
 _HEADER_STARTS = (syntax.START, syntax.CHANNEL)
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]*)")
+_HEADER_WORDS = re.compile(r"<\|(?:start|channel|constrain)\|>|assistant|analysis|commentary|final|json|code")
 _PLAIN_HEADERS = [
     f"{role}{syntax.CHANNEL}{channel}"
     for role in ("", syntax.ASSISTANT)
@@ -228,27 +229,31 @@ class Parser:
             yield from self._body(self._reasoning if start == "reasoning" else self._content)
         while True:
             yield from text.spaces()
+            part = self._content
             if (yield from text.peek(*_HEADER_STARTS, "to=")):
                 parts: list[str] = []
                 marker = yield from text.past((syntax.MESSAGE,), parts.append)
                 header = "".join(parts)
-                recipient = _RECIPIENT.search(header)
                 if not marker:
                     if not any(plain.startswith(header) for plain in _PLAIN_HEADERS):
                         self._content.write(header)
                     return
+                recipient = _RECIPIENT.search(header)
                 if recipient and recipient[1] in self._layout.names:
+                    header = header.replace(recipient[0], "", 1)
                     self._begin(recipient[1])
                     yield from text.spaces()
                     if (yield from text.peek("{")):
                         yield from text.json_object(self._arguments, (*_MESSAGE_ENDS, *_HEADER_STARTS))
                         yield from text.spaces()
                 elif syntax.CHANNEL + "analysis" in header:
-                    yield from self._body(self._reasoning)
-                    continue
+                    part = self._reasoning
                 elif recipient:
                     self._content.write(header + marker)
-            if not (yield from self._body(self._content)):
+                    header = ""
+                # Stray words are kept, but out of content, which may have to follow a format.
+                self._reasoning.write(_HEADER_WORDS.sub("", header).strip(SPACE))
+            if not (yield from self._body(part)):
                 return
 
     def _body(self, part: _Text) -> Reading[bool]:

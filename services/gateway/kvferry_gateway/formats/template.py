@@ -12,6 +12,7 @@ from kvferry_gateway.formats.syntax import CallSyntax, ReasoningSyntax
 
 Message = dict[str, Any]
 
+_SYSTEM = {"role": "system", "content": "probe_rule"}
 _USER = {"role": "user", "content": "probe_question"}
 _TOOLS = [Function("probe_tool", "probe_purpose", {"type": "object", "properties": {}}).shown()]
 _ID = "probe0000"
@@ -21,12 +22,12 @@ class Template:
     def __init__(self, source: str) -> None:
         self._source = source
         self.shows_tools = "probe_purpose" in self._render([_USER], tools=_TOOLS)
-        self.shows_system = "probe_rule" in self._render([{"role": "system", "content": "probe_rule"}, _USER])
+        self.shows_system = "probe_rule" in self._render([_SYSTEM, _USER])
         # A template that wants an object would quote a string once more, or fail on it.
-        self.text_arguments = "probe_value" not in self._exchange(text_arguments=False)
-        self._shown_call = self._exchange(text_arguments=self.text_arguments)
-        self.shows_calls = all(word in self._shown_call for word in ("probe_value", "probe_result"))
-        self.shows_parallel_calls = self._exchange(text_arguments=self.text_arguments, calls=2).count("probe_value") > 1
+        self.text_arguments = "probe_value" not in self._render([_USER, *_round(text_arguments=False)], tools=_TOOLS)
+        self._rounds = self._render([_USER, *self._round(), *self._round()], tools=_TOOLS)
+        self.shows_parallel_calls = self._render([_USER, *self._round(calls=2)], tools=_TOOLS).count("probe_value") > 1
+        self.loses_system = self.shows_system and "probe_rule" not in self._render([_SYSTEM, _USER, *self._round()])
         self.switches = [
             name
             for name in ("enable_thinking", "thinking")
@@ -37,28 +38,28 @@ class Template:
         by_prompt.pop("", None)
         self.efforts = [effort for effort in get_args(Effort) if len(by_prompt) > 1 and effort in by_prompt.values()]
 
-    def writes(self, calls: CallSyntax) -> bool:
-        shown = self._shown_call.replace(calls.id_marker + _ID, "")
-        return "".join((calls.lead + "probe_tool" + calls.neck).split()) in "".join(shown.split())
+    def writes(self, calls: CallSyntax) -> int:
+        """How many of two rounds of calls it writes in this syntax: some templates garble the second."""
+        shown = self._rounds.replace(calls.id_marker + _ID, "")
+        return "".join(shown.split()).count("".join((calls.lead + "probe_tool" + calls.neck).split()))
+
+    @property
+    def shows_calls(self) -> bool:
+        return all(self._rounds.count(word) > 1 for word in ("probe_value", "probe_result"))
 
     def reasoning_field(self, reasoning: ReasoningSyntax) -> str | None:
         """Where an assistant's message takes its reasoning back, if anywhere."""
         for field in ("reasoning_content", "thinking", "reasoning", "content"):
             inline = field == "content"
             value = f"{reasoning.opening}probe_thought{reasoning.end}" if inline else "probe_thought"
-            shown = self._exchange(text_arguments=self.text_arguments, **{field: value}).partition("probe_question")[2]
+            shown = self._render([_USER, *self._round(**{field: value})], tools=_TOOLS).partition("probe_question")[2]
             before, found, _ = shown.partition("probe_thought")
             if found and not (inline and reasoning.end in before):
                 return field
         return None
 
-    def _exchange(self, *, text_arguments: bool, calls: int = 1, **fields: Any) -> str:
-        arguments = {"probe_key": "probe_value"}
-        function = {"name": "probe_tool", "arguments": syntax.to_json(arguments) if text_arguments else arguments}
-        call = {"id": _ID, "type": "function", "function": function}
-        asked = {"role": "assistant", "content": "", "tool_calls": [call] * calls, **fields}
-        result = {"role": "tool", "tool_call_id": _ID, "name": "probe_tool", "content": "probe_result"}
-        return self._render([_USER, asked, *[result] * calls], tools=_TOOLS)
+    def _round(self, **fields: Any) -> list[Message]:
+        return _round(text_arguments=self.text_arguments, **fields)
 
     def _render(self, messages: list[Message], **options: Any) -> str:
         options |= {"add_generation_prompt": True, "bos_token": "", "eos_token": ""}
@@ -66,3 +67,12 @@ class Template:
             return str(render_jinja_template([messages], chat_template=self._source, **options)[0][0])
         except Exception:  # a template is a program, and fails in any way on what it cannot show
             return ""
+
+
+def _round(*, text_arguments: bool, calls: int = 1, **fields: Any) -> list[Message]:
+    """An assistant's calls and their results."""
+    arguments = {"probe_key": "probe_value"}
+    function = {"name": "probe_tool", "arguments": syntax.to_json(arguments) if text_arguments else arguments}
+    call = {"id": _ID, "type": "function", "function": function}
+    result = {"role": "tool", "tool_call_id": _ID, "name": "probe_tool", "content": "probe_result"}
+    return [{"role": "assistant", "content": "", "tool_calls": [call] * calls, **fields}, *[result] * calls]
