@@ -108,17 +108,17 @@ class ResponsesBody(ChatBody, kw_only=True):
     input: str | Annotated[list[Item], Meta(min_length=1)] | None = None
     instructions: str | None = None
     max_output_tokens: Positive | None = None
-    tools: Annotated[list[ResponseTool], Meta(max_length=chat.MAX_TOOLS)] = []
+    tools: Annotated[list[ResponseTool], Meta(max_length=chat.MAX_TOOLS)] = msgspec.field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = msgspec.field(default_factory=TextOptions)
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
-    include: list[str] = []
-    metadata: Metadata = {}
+    include: list[str] = msgspec.field(default_factory=list)
+    metadata: Metadata = msgspec.field(default_factory=dict)
     prompt_cache_options: PromptCacheOptions = msgspec.field(default_factory=PromptCacheOptions)
     previous_response_id: str | None = None
     conversation: str | dict[str, Any] | None = None
-    messages: list[Any] = []
+    messages: list[Any] = msgspec.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._refuse()

@@ -41,14 +41,18 @@ class Item(msgspec.Struct):
     content: str | list[Part] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
-    output: str | list[Part] | None = None
+    # Other types of item have other shapes in these two, and are better refused for their type than for that.
+    arguments: Any = None
+    output: Any = None
     summary: list[Part] | None = None
 
-    def need(self, field: str) -> Any:
+    def need(self, field: str, shape: Any = Any) -> Any:
         if (value := getattr(self, field)) is None:
             raise ApiError(f"an input item of type {self.type or 'message'} needs the field {field}", param="input")
-        return value
+        try:
+            return msgspec.convert(value, shape)
+        except msgspec.ValidationError as error:
+            raise ApiError(f"the {field} of an input item of type {self.type}: {error}", param="input") from error
 
 
 def chat_messages(items: list[Item]) -> list[Json]:
@@ -68,7 +72,7 @@ def chat_messages(items: list[Item]) -> list[Json]:
                 if reasoning := item.content or item.summary:
                     _add(_latest(messages, "assistant"), "reasoning_content", reasoning)
             case "function_call":
-                function = {"name": item.need("name"), "arguments": item.need("arguments")}
+                function = {"name": item.need("name"), "arguments": item.need("arguments", str)}
                 call = {"id": item.need("call_id"), "type": "function", "function": function}
                 _latest(messages, "assistant").setdefault("tool_calls", []).append(call)
                 call_ids.add(item.call_id)
@@ -76,7 +80,8 @@ def chat_messages(items: list[Item]) -> list[Json]:
                 if (call_id := item.need("call_id")) not in call_ids:
                     message = f"no earlier function_call in input has the call_id {call_id[:128]!r}; send the call too"
                     raise ApiError(message, param="input")
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": _text(item.need("output"))})
+                result = _text(item.need("output", str | list[Part]))
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
             case "item_reference":
                 raise unsupported("item_reference is not supported, as nothing is stored; send the item", "input")
             case kind:
