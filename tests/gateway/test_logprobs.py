@@ -57,6 +57,12 @@ async def test_prompts_can_be_scored_without_an_answer(gateway, tokenizer):
     assert (choices(reply)[0]["finish_reason"], reply.json()["usage"]["completion_tokens"]) == ("length", 0)
 
 
+async def test_a_stray_byte_shifts_no_offset(gateway, decode, tokenizer):
+    decode.answer = [tokenizer.encode(text).ids[0] for text in ("a", "漢", " time")]
+    [choice] = choices(await gateway.complete(decode.answer, echo=True, logprobs=0, max_tokens=3))
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a\ufffd time" * 2, [0, 1, 2, 7, 8, 9])
+
+
 async def test_echo_alone_asks_for_no_scores(gateway, decode, tokenizer):
     decode.answer = tokenizer.encode(" upon").ids
     [choice] = choices(await gateway.complete("Once", echo=True, max_tokens=1))

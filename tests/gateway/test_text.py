@@ -5,7 +5,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from kvferry_gateway.detokenizer import Detokenizer
+from kvferry_gateway.detokenizer import Detokenizer, Piece
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.logprobs import Spellings
 from kvferry_gateway.model_text import ModelText
@@ -114,7 +114,7 @@ def test_only_text_that_could_start_a_stop_is_held_back(tokenizer):
 
 def test_the_stopping_token_is_counted_but_not_shown(tokenizer):
     tokens = tokenizer.encode("one two").ids
-    assert Detokenizer(tokenizer, [], []).feed(tokens, "stop") == ("one", tokens, "stop")
+    assert Detokenizer(tokenizer, [], []).feed(tokens, "stop") == Piece("one", tokens, "stop")
 
 
 def test_a_completion_keeps_the_space_after_its_prompt(sentencepiece):

@@ -9,11 +9,21 @@ from __future__ import annotations
 from itertools import starmap
 
 from kvferry_gateway.deltas import Delta, join
-from kvferry_gateway.detokenizer import Detokenizer
-from kvferry_gateway.logprobs import Logprob
+from kvferry_gateway.detokenizer import Detokenizer, Piece
+from kvferry_gateway.logprobs import Logprob, Spellings
 from kvferry_gateway.model_text import ModelText
 from kvferry_gateway.requests import Body, Prompt
 from kvferry_protocol.messages import FinishReason, Score
+
+
+def _place(
+    detokenizer: Detokenizer, spellings: Spellings, tokens: list[int], finish_reason: FinishReason | None
+) -> tuple[Piece, int]:
+    """Feed at most one token, and find where its text starts. What it releases may begin with earlier tokens' bytes."""
+    start = detokenizer.characters
+    piece = detokenizer.feed(tokens, finish_reason)
+    own = spellings[tokens[0]].decode(errors="replace") if tokens else ""
+    return piece, max(start, detokenizer.characters - len(own))
 
 
 class Echo:
@@ -24,14 +34,11 @@ class Echo:
         self._tokens = prompt.tokens
         hidden = text.special_ids if body.skip_special_tokens and prompt.text is None else frozenset()
         detokenizer = Detokenizer(text.tokenizer, [], [], hidden=hidden)
-        offsets, pieces = [], []
-        for token in prompt.tokens:
-            offsets.append(detokenizer.characters)
-            pieces.append(detokenizer.feed([token], None).text)
-        decoded = "".join(pieces) + detokenizer.feed([], "length").text
+        placed = [_place(detokenizer, text.spellings, [token], None) for token in prompt.tokens]
+        decoded = "".join([piece.text for piece, _ in placed]) + detokenizer.feed([], "length").text
         self.text = decoded if prompt.text is None else prompt.text
         added = max(decoded.find(self.text), 0)  # what the tokenizer put before the text, such as BOS
-        self._offsets = [min(max(offset - added, 0), len(self.text)) for offset in offsets]
+        self._offsets = [min(max(offset - added, 0), len(self.text)) for _, offset in placed]
 
     def score(self, scores: list[Score]) -> None:
         self.logprobs = list(starmap(Logprob, zip(self._tokens, [None, *scores], self._offsets, strict=True)))
@@ -41,6 +48,7 @@ class Choice:
     def __init__(self, index: int, text: ModelText, body: Body, prompt: Prompt, echo: Echo | None) -> None:
         self.tokens = self.reasoning_tokens = 0
         self._index = index
+        self._spellings = text.spellings
         self._parser = prompt.turn.parser() if prompt.turn else None
         hidden = text.special_ids if body.skip_special_tokens else frozenset()
         self._detokenizer = Detokenizer(
@@ -59,9 +67,9 @@ class Choice:
 
     def take(self, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> Delta:
         if self._plain:
-            text, tokens, finish_reason = self._detokenizer.feed(tokens, finish_reason)
-            self.tokens += len(tokens)
-            return Delta(self._index, text, tokens, finish_reason)
+            piece = self._detokenizer.feed(tokens, finish_reason)
+            self.tokens += len(piece.tokens)
+            return Delta(self._index, piece.text, piece.tokens, piece.finish_reason)
         parts = []
         if echo := self._echo:
             self._echo = None
@@ -76,11 +84,11 @@ class Choice:
         return parts[0] if len(parts) == 1 else join(parts)[0]
 
     def _take_one(self, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> Delta:
-        offset = self._start + self._detokenizer.characters
-        delta = Delta(self._index, *self._detokenizer.feed(tokens, finish_reason))
+        piece, offset = _place(self._detokenizer, self._spellings, tokens, finish_reason)
+        delta = Delta(self._index, piece.text, tokens, piece.finish_reason)
         self.tokens += len(tokens)
         if tokens and scores:
-            delta.logprobs = [Logprob(tokens[0], scores[0], offset)]
+            delta.logprobs = [Logprob(tokens[0], scores[0], self._start + offset)]
         if self._parser:
             delta.text, delta.reasoning, delta.calls = self._parser.feed(delta.text, last=bool(delta.finish_reason))
             if delta.reasoning:

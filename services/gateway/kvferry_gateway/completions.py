@@ -170,7 +170,7 @@ class _Exchange:
             await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
     def _events(self, deltas: list[Delta]) -> bytes:
-        return b"".join(map(self._reply.events, deltas))
+        return self._reply.events(deltas[0]) if len(deltas) == 1 else b"".join(map(self._reply.events, deltas))
 
     async def _write(self, writer: Callable[[list[Delta]], bytes], deltas: list[Delta]) -> bytes:
         if sum(len(delta.logprobs) for delta in deltas) <= INLINE_LOGPROBS:

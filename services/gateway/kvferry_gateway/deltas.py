@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from kvferry_gateway.formats import CallDelta
 from kvferry_gateway.logprobs import Logprob
@@ -13,8 +14,7 @@ from kvferry_gateway.logprobs import Logprob
 Finish = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(msgspec.Struct, gc=False):
     """What one choice gained. With `echo`, its first delta starts with the prompt's text and logprobs."""
 
     index: int  # a prompt's `n` choices come together, in the order of the prompts

@@ -6,8 +6,8 @@ Text is held back while it could be the start of a character or of a stop string
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import msgspec
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -18,7 +18,7 @@ _MOST_HELD_TOKENS = 64
 _BROKEN_CHARACTER = "\ufffd"
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     text: str
     tokens: list[int]
     finish_reason: FinishReason | None
@@ -60,6 +60,9 @@ class Detokenizer:
         shown = tokens[:-1] if finish_reason == "stop" and not self._include_stop else tokens
         for count, token in enumerate(shown, 1):
             self._tokens_short -= 1
+            if not self._stops:
+                text += self._decode(token)
+                continue
             released, stopped = self._release(self._decode(token))
             text += released
             if stopped:
@@ -105,8 +108,6 @@ class Detokenizer:
 
     def _release(self, text: str) -> tuple[str, bool]:
         """The text that is now certain to come before any stop string, and whether one follows it."""
-        if not self._stops:
-            return text, False
         held, text = len(self._held_text), self._held_text + text
         # One that lies wholly in the held text came too early.
         starts = ((text.find(stop, max(held - len(stop) + 1, 0)), len(stop)) for stop in self._stops)

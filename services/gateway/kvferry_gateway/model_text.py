@@ -75,9 +75,9 @@ class ModelText:
         eos = defaults.eos_ids or config.eos_ids or (config.text_config or config).eos_ids
         self.eos_ids = eos | _EndTokens(self._wrapper.eos_token_id).eos_ids
         templates = self._wrapper.chat_template or ""
-        template = templates.get("tool_use", templates.get("default", "")) if isinstance(templates, dict) else templates
+        template = templates.get("tool_use") or templates.get("default") if isinstance(templates, dict) else templates
         whole_config = _read_config(folder / "config.json", dict[str, Any])
-        self.dialect = Dialect(whole_config, template, self.tokenizer, tool_format, reasoning_format)
+        self.dialect = Dialect(whole_config, template or "", self.tokenizer, tool_format, reasoning_format)
 
     @staticmethod
     def check_variables(variables: Mapping[str, Any]) -> None:
