@@ -94,6 +94,7 @@ async def test_a_required_call_may_follow_reasoning_and_nothing_else_will_do(wor
     turn = worker.turn(family, tools=TOOLS, tool_choice="required")
     calls = written(family, CALLS[:1] if family in ("llama", "harmony") else CALLS)
     assert await worker.allows(turn, calls)
+    assert family == "harmony" or await worker.allows(turn, calls + "\n")
     assert await worker.allows(turn, THOUGHT[family] + calls)
     for wrong in (
         "",

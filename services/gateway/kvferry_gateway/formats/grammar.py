@@ -62,6 +62,7 @@ class GrammarWriter:
             call,
             more if offer.parallel and calls.parallel else "",
             calls.end,
+            self._optional("\n"),  # or a line break would commit the model to another call
         )
         if offer.required:
             return whole

@@ -31,9 +31,7 @@ class History:
         rewritten = []
         for at, original in enumerate(messages):
             # Templates test for a field's presence, and add content to strings.
-            message = {key: value for key, value in original.items() if value} | {
-                "content": original.get("content") or ""
-            }
+            message: Message = {"content": ""} | {key: value for key, value in original.items() if value}
             if calls := message.get("tool_calls"):
                 names |= {call["id"]: call["function"]["name"] for call in calls}
                 message["tool_calls"] = [self._call(call) for call in calls]
@@ -59,7 +57,7 @@ class History:
         example = self.calls.write([("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})])
         text = (
             f"You can call these functions, whose parameters are given as JSON Schema:\n{listed}\n\n"
-            f"To call one, write this, then wait for its result:\n{example}\n\nIf you need none, just answer."
+            f"To call one, write this and end your message there:\n{example}\n\nIf you need none, just answer."
         )
         first = messages[0]
         if first["role"] == "system":
