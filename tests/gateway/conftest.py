@@ -86,6 +86,7 @@ async def start_gateway(smol_folder, start_worker, monkeypatch):
             service, server = main.build(settings, main.api_keys(settings, "127.0.0.1"))
             server.capture_signals = contextlib.nullcontext
             listener = socket.create_server(("127.0.0.1", 0))
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as uvloop does; saves 40 ms a reply
             port = listener.getsockname()[1]
             stack.push_async_callback(stop, service, server, asyncio.create_task(main.serve(service, server, listener)))
 
