@@ -65,7 +65,7 @@ class Grammars:
 
     def _compile(self, grammar: str) -> tuple[Compiled, int]:
         native = self._compiler.compile(grammar)
-        watched = len(grammar) > _SMALL_CHARACTERS or '"grammar"' in grammar or '"regex"' in grammar
+        watched = len(grammar) > _SMALL_CHARACTERS or '"grammar"' in grammar
         return Compiled(native, watched), native.memory_size_bytes + len(grammar)
 
     def _keep(self, grammar: str, done: asyncio.Future[tuple[Compiled, int]]) -> None:

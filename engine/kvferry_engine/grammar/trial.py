@@ -66,18 +66,24 @@ def _vocabulary(native: Any, path: Path, size: int) -> Any:
 
 
 def _mended(native: Any, format: Any) -> Any:
-    """`format` with each JSON Schema turned into EBNF, in which what xgrammar gets wrong can be put right."""
+    """`format` with each JSON Schema and regex turned into EBNF, in which what xgrammar gets wrong can be put right."""
     if isinstance(format, list):
         return [_mended(native, item) for item in format]
     if not isinstance(format, dict):
         return format
+    if format.get("type") == "regex" and format["pattern"].isascii():
+        # An automaton is never ambiguous. As xgrammar does in schemas, a regex that is not ASCII stays rules.
+        native.Grammar.from_regex(format["pattern"], False)  # refuses what the automaton would ignore
+        return {"type": "grammar", "grammar": f"root ::= Regex({json.dumps(format['pattern'])})"}
     if format.get("type") != "json_schema":
         return {name: _mended(native, value) for name, value in format.items()}
     schema = json.dumps(format["json_schema"], ensure_ascii=False)
     ebnf = str(native.Grammar.from_json_schema(schema, True, None, None, True, None, False, False).to_string())
+    # xgrammar prints "ße" as \xdfe, which it reads back as one character.
+    ebnf = re.sub(r"\\(?:x([0-9a-f]{2})|.)", lambda found: rf"\u00{found[1]}" if found[1] else found[0], ebnf)
     # None of these can be found inside a literal, where EBNF doubles the backslashes of JSON.
     ebnf = ebnf.replace(r"[ \n\r\t]*", "blank")
-    ebnf = ebnf.replace(r"[^\"\\\r\n]", r"[^\0-\x1f\"\\]")  # a string of bounded length took raw control characters
+    ebnf = ebnf.replace(r"[^\"\\\r\n]", r"[^\0-\u001f\"\\]")  # a string of bounded length took raw control characters
     ebnf = _AT_LEAST.sub(r'\g<0> | ("\\"" \1 "\\\\" basic_escape basic_string_sub)', ebnf)  # and no escapes
     return {"type": "grammar", "grammar": ebnf + _BLANK}
 

@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Literal
 
 import msgspec
 
 from kvferry_gateway.errors import ApiError
+from kvferry_gateway.structured.patterns import Unsupported, plain_regex
 from kvferry_gateway.structured.schema import enforceable
+from kvferry_protocol.messages import MAX_GRAMMAR_CHARACTERS
 
 Format = dict[str, Any]
 Schema = dict[str, Any] | bool | str  # vLLM and SGLang take a schema as JSON text too
 
-MAX_CHARACTERS = 2**17  # of a schema, a regex, a grammar, or all choices together
-MAX_WHITESPACE = 32  # a line break and the indentation of a deep document
+MAX_CHARACTERS = 2**17  # of a schema, a grammar, or all choices together
+MAX_CHOICES = 10_000
+_REMEMBERED_SCHEMAS = 256  # clients send the same tools and schemas with every request
 
 
 def schema_format(schema: Any, *, strict: bool, param: str) -> Format:
     """JSON that matches `schema`. A keyword that cannot be enforced is refused if `strict`, and otherwise dropped."""
     try:
         text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
-        schema = enforceable(msgspec.json.decode(_bounded(text, param)), strict=strict, param=param)
+        rewritten = _rewritten(_bounded(text, param), strict, param)
     except msgspec.DecodeError as error:
         raise ApiError(f"the schema in {param} is not JSON: {error}", param=param) from error
     except RecursionError as error:
         raise ApiError(f"the schema in {param} is nested too deeply", param=param) from error
-    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_WHITESPACE}
+    return {"type": "json_schema", "json_schema": msgspec.json.decode(rewritten)}
+
+
+@functools.lru_cache(_REMEMBERED_SCHEMAS)
+def _rewritten(text: str, strict: bool, param: str) -> bytes:
+    rewritten = msgspec.json.encode(enforceable(msgspec.json.decode(text), strict=strict, param=param))
+    if len(rewritten) > MAX_GRAMMAR_CHARACTERS // 2:
+        raise ApiError(f"the schema in {param} is too large once its allOf and anyOf are multiplied out", param=param)
+    return rewritten
 
 
 class _NamedSchema(msgspec.Struct):
@@ -87,14 +99,17 @@ def _format(kind: str, value: Any, param: str) -> Format:
         case "json", _:
             return schema_format(value, strict=False, param=param)
         case "regex", str():
-            return {"type": "regex", "pattern": _bounded(value, param)}
+            try:
+                return {"type": "regex", "pattern": plain_regex(value)}
+            except Unsupported as error:
+                raise ApiError(f"the regex in {param} cannot be used: {error}", param=param) from error
         case "grammar", str():
             return {"type": "grammar", "grammar": _bounded(value, param).replace("\r\n", "\n")}
-        case "choice", [_, *_] if all(isinstance(choice, str) for choice in value):
+        case "choice", [_, *_] if len(value) <= MAX_CHOICES and all(isinstance(choice, str) for choice in value):
             _bounded(" ".join(value), param)
             return {"type": "or", "elements": [{"type": "const_string", "value": text} for text in value]}
         case "choice", _:
-            raise ApiError(f"{param} must be a list of one or more strings", param=param)
+            raise ApiError(f"{param} must be a list of 1 to {MAX_CHOICES:,} strings", param=param)
         case "regex" | "grammar", _:
             raise ApiError(f"{param} must be a string", param=param)
     raise ApiError(f"{param} is not supported; leave it out", code="unsupported_parameter", param=param)
