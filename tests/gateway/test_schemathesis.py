@@ -54,6 +54,20 @@ def mended(body, error):
     return None if changed == body else changed
 
 
+def send(case, session, counts):
+    counts[case.path, "cases"] += 1
+    while True:
+        response = case.call(session=session, headers=KEY)
+        counts[case.path, response.status_code] += 1
+        case.validate_response(response, checks=CHECKS)
+        if response.status_code == 200:
+            assert not re.search(r'^(event: error|data: \{"error")', response.text, re.MULTILINE)
+            return
+        if not isinstance(case.body, dict) or (body := mended(case.body, response.json()["error"])) is None:
+            return
+        case.body = body
+
+
 def fuzz(operation, mode, session, counts):
     @hypothesis.seed(5)
     @hypothesis.settings(
@@ -65,17 +79,7 @@ def fuzz(operation, mode, session, counts):
     )
     @hypothesis.given(operation.as_strategy(generation_mode=mode))
     def run(case):
-        counts[operation.path, "cases"] += 1
-        while True:
-            response = case.call(session=session, headers=KEY)
-            counts[operation.path, response.status_code] += 1
-            case.validate_response(response, checks=CHECKS)
-            if response.status_code == 200:
-                assert not re.search(r'^(event: error|data: \{"error")', response.text, re.MULTILINE)
-                return
-            if not isinstance(case.body, dict) or (body := mended(case.body, response.json()["error"])) is None:
-                return
-            case.body = body
+        send(case, session, counts)
 
     run()
 
@@ -108,7 +112,10 @@ async def test_no_generated_request_gets_a_5xx_or_costs_a_worker_its_connection(
     assert all(counts[path, 200] for path in document["paths"])
     for path in GENERATING:
         assert counts[path, 200] >= counts[path, "cases"] / 2 and counts[path, 400], counts
-    assert len(decode.got(Generate)) >= sum(counts[path, 200] for path in GENERATING)
+    samplings = [request.sampling for request in decode.got(Generate)]
+    assert len(samplings) >= sum(counts[path, 200] for path in GENERATING)
+    assert any(sampling.grammar for sampling in samplings)
+    assert any(sampling.logprobs is not None for sampling in samplings)
 
 
 async def test_the_document_is_valid_and_tells_of_every_route_and_who_may_call_it(start_gateway, decode, monkeypatch):

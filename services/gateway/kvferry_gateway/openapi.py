@@ -39,13 +39,15 @@ def document(model: str) -> Json:
     """For a gateway that serves `model`."""
     bodies = (ChatBody, CompletionBody, ResponsesBody, DetokenizeBody, ToolFields, TokenizeOptions)
     (error, *_), schemas = msgspec.json.schema_components((Error, *bodies), ref_template="#/components/schemas/{name}")
-    fields = {kind: schemas.pop(kind.__name__) for kind in bodies}
+    fields: dict[type, Json] = {kind: schemas.pop(kind.__name__) for kind in bodies}
     name = {"type": "string", "enum": [model]}
 
     def body(title: str, *kinds: type, **changes: Json) -> Json:
         """The fields of all `kinds`, which are read from one object. The first says which are refused."""
         properties = {field: schema for kind in kinds for field, schema in fields[kind]["properties"].items()}
         properties.pop("tool_fields", None)
+        if "logit_bias" in properties:  # msgspec has no way to say that keys are integers
+            properties["logit_bias"]["propertyNames"] = {"pattern": "^(0|[1-9][0-9]*)$"}
         schemas[title] = {
             "type": "object",
             "properties": _honoured(properties | changes | {"model": name}, getattr(kinds[0], "unsupported", {})),
