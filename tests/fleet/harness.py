@@ -22,6 +22,9 @@ from benchmarks.workloads import random_prompt
 from tests.tiny_models import worst_shortfall
 
 PAGE = 16
+EOS = 2
+MAX_MODEL_LEN = 4000  # these two are of the shared fleet
+DEFAULT_TOP_K = 3
 COUNTERS = (
     "prompt_tokens_computed",
     "generation_tokens",
@@ -76,7 +79,9 @@ class Fleet(Kvferry):
 
     @cached_property
     def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=240)
+        """It checks every reply and event against its types, which come from OpenAI's specification."""
+        options = {"api_key": "none", "max_retries": 0, "timeout": 240, "_strict_response_validation": True}
+        return openai.OpenAI(base_url=f"{self.url}/v1", **options)
 
     def complete(self, prompt, max_tokens, **options):
         extra = {"return_token_ids": True, "ignore_eos": True}
@@ -96,6 +101,10 @@ class Fleet(Kvferry):
             extra_body={"return_token_ids": True},
         )
         return self._answer(reply, reply.prompt_token_ids, reply.choices[0].message.content)
+
+    def received(self, tokens):
+        """Tell `work` of generated tokens that came by another way than `complete` or `chat`."""
+        self._received.append(tokens)
 
     def work(self):
         """Wait until the fleet is idle with no page pinned, and return by role what it did since the last call."""
@@ -124,7 +133,7 @@ class Fleet(Kvferry):
         choice, usage = reply.choices[0], reply.usage
         assert (usage.prompt_tokens, usage.completion_tokens) == (len(prompt_ids), len(choice.token_ids))
         cached = usage.prompt_tokens_details.cached_tokens
-        self._received.append(usage.completion_tokens)
+        self.received(usage.completion_tokens)
         return Answer(prompt_ids, choice.token_ids, text, cached, choice.finish_reason)
 
 

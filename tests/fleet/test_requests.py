@@ -11,30 +11,11 @@ import time
 import openai
 import pytest
 
-from tests.fleet.harness import PAGE, Fleet, assert_greedy, eventually, prompt_of
+from tests.fleet.both_ways import complete
+from tests.fleet.harness import MAX_MODEL_LEN, PAGE, assert_greedy, eventually, prompt_of
 from tests.marks import needs_nixl
 
 pytestmark = needs_nixl
-
-MAX_MODEL_LEN = 4000
-
-
-@pytest.fixture(scope="module")
-def running(tiny_llama):
-    flags = f"--dtype float32 --disaggregate always --max-num-batched-tokens 32 --max-model-len {MAX_MODEL_LEN}"
-    with Fleet(tiny_llama[0], *flags.split(), "--kv-cache-size", "16MiB") as fleet:
-        yield fleet
-
-
-@pytest.fixture
-def fleet(running):
-    yield running
-    running.work()  # no test may leave a page pinned
-
-
-@pytest.fixture
-def reference(tiny_llama):
-    return tiny_llama[1]
 
 
 def test_cached_tokens_are_zero_for_a_handover_and_then_the_real_hit(fleet):
@@ -86,11 +67,9 @@ def test_a_stop_string_ends_the_text_and_the_work(fleet):
     text = fleet.complete(prompt, 20).text
     stop = text[len(text) // 2 :][:12]
     fleet.work()
-    options = {"model": fleet.model, "prompt": prompt, "max_tokens": 3900, "temperature": 0, "stop": stop}
-    chunks = list(fleet.client.completions.create(**options, stream=True))
+    (choice,) = complete(fleet, prompt, max_tokens=3900, stop=stop).choices
 
-    assert "".join(chunk.choices[0].text for chunk in chunks) == text[: text.index(stop)]
-    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert (choice.text, choice.finish_reason) == (text[: text.index(stop)], "stop")
     assert fleet.work()["decode"]["generation_tokens"] < 3900
 
 

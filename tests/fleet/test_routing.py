@@ -22,7 +22,7 @@ def fleet(tiny_llama):
 
 
 def one_prompt_on_each_worker(fleet):
-    """A hash decides where a new prompt goes, so this sends some until both workers have had one."""
+    """A hash decides where a new prompt goes, so this sends some until both workers have had one. By worker id."""
     prompts = {}
     while len(prompts) < 2:
         before = {worker["id"]: worker["prompt_tokens_computed"] for worker in fleet.workers()}
@@ -30,11 +30,11 @@ def one_prompt_on_each_worker(fleet):
         fleet.complete(prompt, 1)
         fleet.work()
         prompts |= {w["id"]: prompt for w in fleet.workers() if w["prompt_tokens_computed"] > before[w["id"]]}
-    return list(prompts.values())
+    return prompts
 
 
 def test_a_new_gateway_sends_each_prompt_to_the_worker_that_redis_names(fleet):
-    prompts = one_prompt_on_each_worker(fleet)
+    prompts = list(one_prompt_on_each_worker(fleet).values())
     pages = {w["id"]: w["prompt_tokens_computed"] // (10 * PAGE + 1) * 10 for w in fleet.workers()}
 
     port = free_port()
@@ -48,22 +48,50 @@ def test_a_new_gateway_sends_each_prompt_to_the_worker_that_redis_names(fleet):
             assert usage.prompt_tokens_details.cached_tokens == 10 * PAGE
 
 
-def test_a_worker_restarted_on_its_port_is_not_credited_with_its_old_pages(fleet, tiny_llama):
+@pytest.fixture(scope="module")
+def restarted(fleet):
+    """A worker that took a killed one's port, and the prompt that each worker held before, by its id."""
     prompts = one_prompt_on_each_worker(fleet)
     eventually(lambda: all(worker["published_pages"] for worker in fleet.workers()))
-    old_ids = [worker["id"] for worker in fleet.workers()]
     victim = fleet.member("decode")
     env = victim.environ()
     victim.kill()
-
     with Replacement(fleet, "decode", env) as new:
-        assert new.status()["id"] not in old_ids
-        assert new.status()["published_pages"] == 0
-        answers = [fleet.complete(prompt, 4) for prompt in prompts]
-        fleet.work()
+        yield new, prompts
+
+
+def test_a_worker_restarted_on_its_port_is_not_credited_with_its_old_pages(fleet, restarted, tiny_llama):
+    new, prompts = restarted
+    assert new.status()["id"] not in prompts
+    assert new.status()["published_pages"] == 0
+    answers = [fleet.complete(prompt, 4) for prompt in prompts.values()]
+    fleet.work()
     assert sorted(answer.cached_tokens for answer in answers) == [0, 10 * PAGE]
     for answer in answers:
         assert_greedy(tiny_llama[1], answer)
+
+
+def test_a_constrained_answer_whose_worker_is_killed_is_the_same_document_as_undisturbed(fleet, restarted):
+    victim, _ = restarted
+    prompt = one_prompt_on_each_worker(fleet)[victim.status()["id"]]
+    schema = {"type": "array", "items": {"enum": ["north", "south", "east", "west"]}, "minItems": 100, "maxItems": 100}
+    request = {"model": fleet.model, "prompt": prompt, "max_tokens": 3800, "seed": 5, "frequency_penalty": 0.5}
+    request["extra_body"] = {"guided_json": schema}
+
+    pieces = []
+    with fleet.client.completions.with_streaming_response.create(**request, stream=True) as response:
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                pieces.append(json.loads(line.removeprefix("data: "))["choices"][0]["text"])
+                if len(pieces) == 3:
+                    victim.process.kill()
+    fleet.received(1)
+    taken_over = fleet.work()["decode"]["generation_tokens"]
+    undisturbed = fleet.client.completions.create(**request)
+
+    assert "".join(pieces) == undisturbed.choices[0].text
+    assert len(json.loads("".join(pieces))) == 100
+    assert 0 < taken_over < undisturbed.usage.completion_tokens
 
 
 def test_the_private_redis_needs_its_password_and_losing_it_loses_no_answer(fleet, tiny_llama):
