@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from kvferry import LLM, InputError, SamplingParams, SetupError
 from kvferry.offline import batch
 from kvferry_engine.engine import Engine
+from kvferry_engine.grammar.cache import COMPILES_AT_ONCE, Grammars
 from tests.tiny_models import greedy, prompt_of
 
 SEATS = 4
@@ -161,6 +162,23 @@ def test_a_grammar_that_cannot_compile_is_tried_first_and_leaves_the_llm_usable(
         llm.generate(["a"] * 31, params, **GREEDY)
     assert submitted[0][0].sampling.grammar
     assert llm.generate("a", max_tokens=1, **GREEDY)[0].outputs[0].token_ids
+
+
+def test_different_grammars_do_not_queue_at_the_compiler_where_they_could_time_out(llm, monkeypatch):
+    waiting, most, constraint = set(), [], Grammars.constraint
+
+    async def counted(grammars, grammar, stop_token_ids):
+        waiting.add(grammar)
+        most.append(len(waiting))
+        try:
+            return await constraint(grammars, grammar, stop_token_ids)
+        finally:
+            waiting.remove(grammar)
+
+    monkeypatch.setattr(Grammars, "constraint", counted)
+    words = [f"x{number}" for number in range(10)]
+    results = llm.generate(["a"] * 10, [SamplingParams(regex=word) for word in words], **GREEDY)
+    assert ([result.outputs[0].text for result in results], max(most)) == (words, COMPILES_AT_ONCE)
 
 
 def test_wrong_calls_say_what_is_wrong(llm):

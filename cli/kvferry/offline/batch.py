@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 from kvferry.offline.errors import InputError, first_error
 from kvferry.offline.options import Ask
 from kvferry.offline.outputs import RequestOutput
 from kvferry.offline.results import request_output
+from kvferry_engine.grammar.cache import COMPILES_AT_ONCE
 from kvferry_gateway.answers import Answer, Delta, Service, join
 from kvferry_gateway.errors import ApiError
 from kvferry_protocol.messages import Announce
@@ -27,6 +28,8 @@ class Flight:
     """Room for the choices that one LLM's batches have at its worker. Batches take turns at it."""
 
     def __init__(self, seats: int) -> None:
+        # A worker refuses a grammar that waits long for its compiler, so they wait here instead.
+        self.compiling = asyncio.Semaphore(COMPILES_AT_ONCE)
         self._size = _CHOICES_PER_SEAT * seats
         self._room = asyncio.Semaphore(self._size)
         self._turn = asyncio.Lock()
@@ -59,6 +62,7 @@ class Batch:
         self._read, self._inputs, self._options = read, inputs, options
         self._id = secrets.token_hex(6)
         self._kept: dict[int, tuple[Ask, Answer]] = {}
+        self._constrained: set[int] = set()
         self._leaders: dict[int, int] = {}  # by the hash of a grammar, the first input that has it
         self._results: dict[int, RequestOutput] = {}
 
@@ -70,6 +74,7 @@ class Batch:
             if index < KEPT_INPUTS:
                 self._kept[index] = ask, answer
             if grammar := answer.sampling.grammar:
+                self._constrained.add(index)
                 self._leaders.setdefault(hash(grammar), index)
             self.checked += 1
             tick()
@@ -80,9 +85,9 @@ class Batch:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for index in order:
-                    ask, answer = self._kept.pop(index, None) or self._open(index)
+                    ask, answer = self._kept.pop(index) if index in self._kept else self._open(index)
                     leave = await flight.enter(ask.body.n)
-                    tasks.create_task(self._answer(index, ask, answer)).add_done_callback(leave)
+                    tasks.create_task(self._answer(index, ask, answer, flight)).add_done_callback(leave)
         except ExceptionGroup as group:
             error = first_error(group)
         else:
@@ -93,10 +98,11 @@ class Batch:
         ask = self._read(self._inputs[index], self._options[index])
         return ask, Answer(self._service, ask.body, f"{self._id}-{index}", self._salt)
 
-    async def _answer(self, index: int, ask: Ask, answer: Answer) -> None:
+    async def _answer(self, index: int, ask: Ask, answer: Answer, flight: Flight) -> None:
         deltas: list[Delta] = []
         with _blaming(index), closing(answer):
-            await answer.start()
+            async with flight.compiling if index in self._constrained else nullcontext():
+                await answer.start()
             while not answer.done:
                 for delta in await answer.next():
                     deltas.append(delta)

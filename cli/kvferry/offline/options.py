@@ -60,7 +60,7 @@ class Ask(NamedTuple):
 class _EndlessBody(CompletionBody):
     """For `max_tokens=None`, which in vLLM's Python API is the rest of the context."""
 
-    default_max_tokens = None
+    default_max_tokens = None  # type: ignore[assignment]
 
 
 def options_for_each(params: Params, keywords: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
