@@ -1,7 +1,10 @@
 import asyncio
+import contextlib
 
 import pytest
 
+from kvferry_gateway.answers import Answer
+from kvferry_gateway.requests import CompletionBody, parse
 from kvferry_protocol.messages import Accepted, Cancel, Failed, Fill, Generate, Output, Tokens
 from tests.gateway.reading import choices, events
 from tests.gateway.scripted import token_at
@@ -45,6 +48,25 @@ async def test_choices_come_in_the_order_of_their_prompts_streamed_or_not(gatewa
     assert [choice["prompt_token_ids"] for choice in choices(whole)] == [p for p in prompts for _ in range(2)]
     assert [choice["token_ids"][0] for choice in choices(whole)[::2]] == [token_at(len(p), 3) for p in prompts]
     assert (whole.json()["usage"]["prompt_tokens"], whole.json()["usage"]["completion_tokens"]) == (6, 96)
+
+
+async def test_other_work_goes_on_while_many_prompts_are_routed(gateway, decode):
+    [worker] = gateway.service.fleet.workers.values()
+    decode.pause_after, routed = 0, set()
+    with contextlib.closing(Answer(gateway.service, parse(CompletionBody, {"prompt": [[5]] * 8}), "id", b"")) as answer:
+        starting = asyncio.create_task(answer.start())
+        while not starting.done():
+            routed.add(worker.member.own_queued_tokens)
+            await asyncio.sleep(0)
+        await starting
+    assert routed == set(range(9))
+
+
+async def test_an_early_failure_leaves_the_later_prompts_unsent(gateway, decode):
+    decode.instead = lambda request: [Failed(request.id, "invalid", "no")]
+    assert (await gateway.complete([[5]] * 1024)).status_code == 400
+    await until(lambda: len(decode.got(Cancel)) == len(decode.got(Generate)))
+    assert len(decode.got(Generate)) < 1024
 
 
 async def test_every_choice_of_a_streamed_chat_opens_with_its_role(gateway):

@@ -7,7 +7,7 @@ worker as soon as it has a token, since the prompt's pages are then there.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -119,9 +119,8 @@ class Answer:
         if self._unfinished == 1:
             await self._firsts[0].start()
             return
-        await asyncio.gather(*(self._spawn(first.start()) for first in self._firsts))
-        for place in range(len(self.prompts)):
-            self._spawn(self._lead(place))
+        await asyncio.gather(*await self._spawn_in_turn(first.start() for first in self._firsts))
+        await self._spawn_in_turn(map(self._lead, range(len(self.prompts))))
 
     async def next(self) -> list[Delta]:
         """All that was made since the last call, with at most one delta for each choice."""
@@ -214,6 +213,16 @@ class Answer:
         task.add_done_callback(self._note_failure)
         self._tasks.append(task)
         return task
+
+    async def _spawn_in_turn(self, works: Iterable[Coroutine[Any, Any, None]]) -> list[asyncio.Task[None]]:
+        """One for each turn of the event loop: hashing and routing many prompts at once would stall every stream."""
+        tasks = []
+        for work in works:
+            tasks.append(self._spawn(work))
+            await asyncio.sleep(0)
+            if self._failure:
+                raise self._failure
+        return tasks
 
     def _note_failure(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (failure := task.exception()) and not self._failure:

@@ -56,6 +56,7 @@ class Generation:
         self._jobs: list[Job] = []
         self._fill: Job | None = None
         self._decode: Job | None = None
+        self._closed = False
 
     @property
     def cached_tokens(self) -> int:
@@ -100,10 +101,11 @@ class Generation:
 
     def close(self) -> None:
         self._cancel_jobs()
-        if self._decode and len(self._tokens) > self._prompt_tokens:
+        if self._decode and len(self._tokens) > self._prompt_tokens and not self._closed:
             # The next turn of a chat starts with this answer.
             worker = self._decode.worker
             worker.index.saw(self._keys_for(worker.announce.fingerprint, worker.announce.page_size))
+        self._closed = True
 
     async def _dispatch(self, beside: Generation | None) -> Job:
         tokens = self._tokens
