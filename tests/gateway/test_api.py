@@ -9,6 +9,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from kvferry_gateway import completions
+from kvferry_gateway.model_text import GenerationConfig
 from kvferry_protocol.messages import Cancel, Failed, Generate
 from tests.gateway.reading import events
 from tests.gateway.waiting import until
@@ -168,6 +169,25 @@ async def test_content_parts_and_tool_history_are_accepted(gateway, decode, toke
     assert '"name": "f"' in prompt and prompt.endswith("\n4\n</tool_response>\nassistant\n")
 
 
+async def test_a_history_whose_calls_have_no_ids_is_accepted(gateway, decode, tokenizer):
+    call = {"id": None, "function": {"name": "f", "arguments": "{}"}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "seven"}]
+    await gateway.client.chat.completions.create(model="smol", messages=messages, max_tokens=1)
+    assert "seven" in tokenizer.decode(decode.got(Generate)[0].tokens)
+
+
+async def test_a_whole_number_may_have_a_decimal_point(gateway):
+    assert (await gateway.complete("a", n=1.0, max_tokens=3.0)).json()["usage"]["completion_tokens"] == 3
+    assert (await gateway.complete("a", max_tokens=3.5)).status_code == 400
+
+
+async def test_do_sample_overrides_a_greedy_model(gateway, decode, monkeypatch):
+    monkeypatch.setattr(gateway.service.text, "defaults", GenerationConfig(do_sample=False, temperature=0.7))
+    for do_sample in (None, True):
+        await gateway.complete("a", do_sample=do_sample)
+    assert [request.sampling.temperature for request in decode.got(Generate)] == [0, 0.7]
+
+
 async def test_harmless_fields_are_accepted(gateway):
     harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "cache_prompt": True, "mirostat": 0}
     neutral = {"n": 1, "logprobs": False, "frequency_penalty": 0.0, "tools": [], "response_format": {"type": "text"}}
@@ -197,6 +217,7 @@ async def test_bad_requests_are_refused_by_name_while_a_stream_goes_on(gateway, 
         ("messages", [{"role": "user", "content": [{"type": "text"}]}]),
         ("messages", [{"role": "assistant", "tool_calls": [{"id": "1"}]}]),
         ("messages", [{"role": "assistant", "audio": {"id": "1"}}]),
+        ("messages", [{"role": "user", "content": "a", "images": ["aGk="]}]),
         ("messages", [{"role": "narrator", "content": "a"}]),
         ("n", 10**9),
         ("top_logprobs", 10**6),

@@ -62,7 +62,7 @@ class Body(Structured, kw_only=True):
     max_completion_tokens: Positive | None = None
     min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    do_sample: bool = True
+    do_sample: bool | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Share | None = None
@@ -159,7 +159,7 @@ class _Function(msgspec.Struct):
 
 class _Call(msgspec.Struct):
     function: _Function
-    id: str = ""
+    id: str | None = None
 
 
 class _Message(msgspec.Struct):
@@ -173,10 +173,12 @@ class _Message(msgspec.Struct):
     tool_calls: list[_Call] | None = None
     function_call: _Function | None = None
     audio: Any = None
+    images: Any = None  # where Ollama's clients put them
 
     def for_template(self) -> dict[str, Any]:
-        if self.audio:
-            raise unsupported("a message's audio is not supported; only text is", "messages")
+        for name in ("audio", "images"):
+            if getattr(self, name):
+                raise unsupported(f"a message's {name} field is not supported; only text is", "messages")
         if self.content is None and self.role not in ("assistant", "function"):
             raise ApiError(f"a {self.role} message needs content", param="messages")
         calls = self.tool_calls or ([_Call(self.function_call, _FUNCTION_CALL_ID)] if self.function_call else [])
@@ -184,7 +186,7 @@ class _Message(msgspec.Struct):
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
             "tool_call_id": _FUNCTION_CALL_ID if self.role == "function" else self.tool_call_id,
-            "tool_calls": [{"id": call.id, "function": msgspec.structs.asdict(call.function)} for call in calls],
+            "tool_calls": [{"id": call.id or "", "function": msgspec.structs.asdict(call.function)} for call in calls],
         }
         return {
             "role": {"developer": "system", "function": "tool"}.get(self.role, self.role),
@@ -249,7 +251,7 @@ Parsed = TypeVar("Parsed")
 
 
 def read_fields(data: bytes | Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that are not null. A mapping must hold only what JSON could have."""
+    """The fields that are not null, with 1.0 as 1, as in JSON Schema. A mapping must hold only what JSON could have."""
     try:
         if isinstance(data, bytes):
             data = msgspec.json.decode(data, type=dict[str, Any])
@@ -257,7 +259,11 @@ def read_fields(data: bytes | Mapping[str, Any]) -> dict[str, Any]:
             msgspec.json.encode(data)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
         raise ApiError(f"the body is not a JSON object: {error}") from error
-    return {name: value for name, value in data.items() if value is not None}
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in data.items()
+        if value is not None
+    }
 
 
 def parse(kind: type[Parsed], data: bytes | Mapping[str, Any]) -> Parsed:

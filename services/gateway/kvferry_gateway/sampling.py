@@ -24,7 +24,7 @@ def first_sampling(body: Body, prompt: Prompt, text: ModelText, max_model_len: i
     check_vocabulary(body.stop_token_ids, vocab_size, "stop_token_ids")
     check_vocabulary(body.logit_bias, vocab_size, "logit_bias")
     defaults = text.defaults
-    temperature = _given(body.temperature, defaults.temperature if defaults.do_sample else 0)
+    temperature = _given(body.temperature, defaults.temperature if body.do_sample or defaults.do_sample else 0)
     top_p = _given(body.top_p, defaults.top_p)
     top_k = defaults.top_k if body.top_k is None else body.top_k
     end_tokens = text.eos_ids | text.dialect.stop_token_ids if prompt.turn else text.eos_ids
@@ -32,7 +32,7 @@ def first_sampling(body: Body, prompt: Prompt, text: ModelText, max_model_len: i
         max_tokens=_max_tokens(body, len(prompt.tokens), max_model_len, defaults.max_new_tokens),
         min_tokens=body.min_tokens,
         seed=secrets.randbits(63) if body.seed is None else body.seed % 2**63,
-        temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 or not body.do_sample else temperature,
+        temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 or body.do_sample is False else temperature,
         top_p=top_p or 1.0,
         top_k=top_k if 0 < top_k < vocab_size else 0,
         min_p=_given(body.min_p, defaults.min_p),
