@@ -46,6 +46,7 @@ from kvferry_protocol.messages import (
 from kvferry_protocol.reach import Full
 
 Send = Callable[[Message], None]
+_Flying = deque[tuple[Step, asyncio.Future[Result]]]
 
 
 class Engine:
@@ -153,7 +154,14 @@ class Engine:
         )
 
     async def run(self) -> None:
-        flying: deque[tuple[Step, asyncio.Future[Result]]] = deque()
+        flying: _Flying = deque()
+        try:
+            await self._run(flying)
+        finally:
+            for _, result in flying:
+                result.cancel()  # or asyncio would report each step that failed after the first
+
+    async def _run(self, flying: _Flying) -> None:
         began = 0.0  # when the device turned to the oldest step in flight
         async with self._tasks:
             if self.saver:
@@ -238,7 +246,7 @@ class Engine:
         self._generation_tokens += len(grown)
         for request in grown:
             if request.shaper and request.shaper.stuck_at < len(request.tokens):
-                self._fail_grammar(request, "the grammar led to a point where it allows no token of this model")
+                self._fail_grammar(request, request.shaper.failure)
                 continue
             score = result.scores.get(request)
             output = Output(request.id, request.tokens[-1:], request.finish_reason, [score] if score else None)

@@ -2,13 +2,17 @@
 
 import asyncio
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from kvferry_engine.sampling.shaper import Shaper, adjustments
 from kvferry_kernels.reference import ReferenceKernels
+from kvferry_protocol.messages import Sampling
 from tests.engine.harness import Refused, worker
+from tests.families import save_family
 from tests.tiny_models import greedy, prompt_of
 
 SMALL_CACHE = 14 * 2 * 2 * 2 * 16 * 16 * 4  # 14 pages
@@ -133,3 +137,24 @@ async def test_options_that_do_not_fit_the_request_are_refused(llama, options):
         with pytest.raises(Refused, match="invalid"):
             await decode.generate(prompt_of(3), 1, **options)
         await decode.settle()
+
+
+@pytest.mark.parametrize("family", ["gemma4-shared", "gemma4-experts"])
+async def test_prompts_are_scored_through_windows_and_shared_kv(tmp_path, family):
+    model = save_family(tmp_path, family, 16, vocab_size=512)
+    prompts = [prompt_of(length, seed=length) for length in (90, 5, 33)]
+    async with worker(tmp_path, max_num_batched_tokens=29) as decode:
+        answers = await asyncio.gather(*(decode.generate(p, 6, logprobs=1, prompt_logprobs=2) for p in prompts))
+        await decode.settle()
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = logits_of(model, prompt + answer.tokens[:-1])
+        check_scores(answer.prompt_scores, logits[: len(prompt) - 1], prompt[1:], 2)
+        check_scores(answer.scores, logits[len(prompt) - 1 :], answer.tokens, 1)
+
+
+def test_a_grammar_that_gives_up_tells_the_client_why():
+    slow = SimpleNamespace(failure="too ambiguous", fill=lambda masks, row: masks[row].fill(0))
+    shaper = Shaper(Sampling(5), 3, slow)
+    shaper.take([1, 2, 3])
+    adjustments([shaper], 64)
+    assert (shaper.stuck_at, shaper.failure) == (3, "too ambiguous")

@@ -32,6 +32,7 @@ class Shaper:
     def __init__(self, sampling: Sampling, prompt_length: int, constraint: Constraint | None) -> None:
         self.constraint = constraint
         self.stuck_at: float = math.inf  # the position at which the grammar allows no token
+        self.failure = "the grammar led to a point where it allows no token of this model"  # why, for the client
         # One entry for each token that is edited.
         self.tokens, self.penalties, self.biases = array("i"), array("f"), array("f")
         self._entries: dict[int, int] = {}
@@ -64,6 +65,8 @@ class Shaper:
                 self._set_bias(token)
 
     def stick(self) -> None:
+        assert self.constraint
+        self.failure = self.constraint.failure or self.failure
         self.stuck_at, self.constraint = self._length, None
 
     def _set_bias(self, token: int) -> None:
