@@ -207,3 +207,12 @@ def test_a_strict_tool_with_a_keyword_that_cannot_be_enforced_is_refused_by_name
     with pytest.raises(ApiError, match="uniqueItems") as refusal:
         turn_of(dialect("hermes"), tools=[TOOLS[0], tool]).grammar()
     assert refusal.value.param == "tools[1].function.parameters"
+
+
+@pytest.mark.parametrize("parallel", [None, True])
+async def test_a_model_new_to_tools_makes_several_calls_only_when_asked(worker, parallel):
+    model = Dialect({}, PLAIN, byte_tokenizer(()))
+    model.grammars = dialect("hermes", worker.special).grammars  # for this worker's tokenizer
+    turn = turn_of(model, tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel)
+    assert await worker.allows(turn, written("hermes", CALLS[:1]))
+    assert await worker.allows(turn, written("hermes", CALLS)) == bool(parallel)

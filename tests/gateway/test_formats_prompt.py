@@ -149,10 +149,11 @@ def test_a_conversation_goes_on_after_arguments_that_are_not_json():
     assert json.dumps({"invalid_json": '{"city": "Os'}) in prompt_of(family_template("hermes"), messages, tools=TOOLS)
 
 
-def test_a_result_that_answers_no_call_is_refused():
-    with pytest.raises(ApiError) as refusal:
-        prompt_of(PLAIN, [QUESTION, EXCHANGE[2]])
-    assert refusal.value.param == "messages[1].tool_call_id"
+@pytest.mark.parametrize("source", [PLAIN, *map(family_template, WRITTEN)], ids=["plain", *WRITTEN])
+def test_a_result_whose_call_was_trimmed_away_is_still_shown(source):
+    prompt = prompt_of(source, [QUESTION, EXCHANGE[2], {"role": "tool", "content": "Fog."}])
+    assert "Dry." in prompt
+    assert "Fog." in prompt
 
 
 @pytest.mark.parametrize(
@@ -207,3 +208,11 @@ def test_the_older_functions_mean_the_same_as_tools():
     newer = turn_of(dialect("hermes"), tools=TOOLS, tool_choice=function("weather"))
     assert older.grammar() == newer.grammar()
     assert older.template_input([QUESTION]) == newer.template_input([QUESTION])
+
+
+def test_arguments_too_deep_to_write_are_refused():
+    arguments = {}
+    for _ in range(100_000):
+        arguments = {"a": arguments}
+    with pytest.raises(ApiError, match="nested too deeply"):
+        prompt_of(PLAIN, [QUESTION, {"role": "assistant", "tool_calls": [call("c", "weather", arguments)]}])

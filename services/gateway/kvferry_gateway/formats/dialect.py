@@ -69,6 +69,8 @@ class Dialect:
         # A template that teaches the model a format unknown here is kept from seeing tools at all.
         self.knows_calls = trusted
         self.passes_tools = trusted and shown.shows_tools
+        # A model with no sign of training on tools does not know when to stop calling them.
+        self.parallel_by_default = trusted or shown.shows_tools or self.calls is not syntax.HERMES
         field = shown.reasoning_field(self.reasoning) if self.reasoning else None
         native = trusted and shown.shows_calls and shown.writes(self.calls) != 1
         self.history = History(shown, self.calls, native, self.reasoning, field)
@@ -92,7 +94,7 @@ class Dialect:
 class Turn:
     def __init__(self, dialect: Dialect, fields: ToolFields, answer_format: Format | None) -> None:
         self._dialect = dialect
-        self._offer = offer = fields.offer()
+        self._offer = offer = fields.offer(parallel_by_default=dialect.parallel_by_default)
         self._answer_format = answer_format
         self._options, self._reasoning_limit = _effort(dialect, fields.reasoning_effort)
         names = frozenset(function.name for function in offer.callable.values())
@@ -102,12 +104,13 @@ class Turn:
     def template_input(self, messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:
         """The messages as this model's template wants them, and its keyword arguments."""
         history, tools = self._dialect.history, self._offer.shown
-        messages = history.rewrite(messages)
-        if not tools:
-            return messages, self._options
-        if self._dialect.passes_tools:
-            return messages, self._options | {"tools": [tool.shown() for tool in tools]}
-        return history.describe(messages, tools), self._options
+        try:
+            messages = history.rewrite(messages)
+            if tools and not self._dialect.passes_tools:
+                return history.describe(messages, tools), self._options
+        except RecursionError as error:
+            raise ApiError("a tool's parameters or a call's arguments are nested too deeply") from error
+        return messages, self._options | ({"tools": [tool.shown() for tool in tools]} if tools else {})
 
     def rendered(self, prompt: str) -> None:
         """Take note of where the prompt leaves off. This comes before `grammar` and `parser`."""

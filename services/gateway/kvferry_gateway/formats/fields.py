@@ -69,7 +69,7 @@ class ToolFields(msgspec.Struct, kw_only=True):
     function_call: Literal["auto", "none"] | Function | None = None
     reasoning_effort: Effort | None = None
 
-    def offer(self) -> Offer:
+    def offer(self, *, parallel_by_default: bool = True) -> Offer:
         choice: str | ToolChoice | Function | None
         if self.functions:
             if self.tools or self.tool_choice:
@@ -88,8 +88,9 @@ class ToolFields(msgspec.Struct, kw_only=True):
         if choice == "none":
             return Offer([], {}, required=False, parallel=False)
 
+        parallel = parallel_by_default if self.parallel_tool_calls is None else self.parallel_tool_calls
         # The older form of the answer has room for one call.
-        allowed, parallel = names, self.parallel_tool_calls is not False and not self.functions
+        allowed, parallel = names, parallel and not self.functions
         if isinstance(choice, ToolChoice) and choice.type == "allowed_tools":
             if not choice.allowed_tools:
                 raise ApiError("tool_choice of type allowed_tools needs the field allowed_tools", param=param)

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from kvferry_gateway.errors import ApiError
 from kvferry_gateway.formats import syntax
 from kvferry_gateway.formats.fields import Function
 from kvferry_gateway.formats.syntax import CallSyntax, ReasoningSyntax, to_json
@@ -36,10 +35,8 @@ class History:
                 names |= {call["id"]: call["function"]["name"] for call in calls}
                 message["tool_calls"] = [self._call(call) for call in calls]
             if message["role"] == "tool":
-                if (call_id := original.get("tool_call_id")) not in names:
-                    param = f"messages[{at}].tool_call_id"
-                    raise ApiError(f"{param} is not the id of a call in an earlier assistant message", param=param)
-                message |= {"name": names[call_id], "tool_call_id": self._id(call_id)}
+                call_id = message.get("tool_call_id", "")  # clients trim histories, so its call may be gone
+                message |= {"name": names.get(call_id, message.get("name", "")), "tool_call_id": self._id(call_id)}
             if thought := message.pop("reasoning_content", None):
                 self._pass_back(message, thought, current=at > asked_at)
             rewritten.append(message)
@@ -116,7 +113,7 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
     series: list[list[Message]] = []
     by_id: dict[str, list[Message]] = {}
     for message in messages:
-        if message["role"] == "tool":
+        if message["role"] == "tool" and message["tool_call_id"] in by_id:
             by_id[message["tool_call_id"]].append(message)
         elif "tool_calls" in message:
             for index, call in enumerate(message["tool_calls"]):
