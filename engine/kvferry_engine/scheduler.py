@@ -175,8 +175,9 @@ class Scheduler:
 
     def _follows(self, request: Request) -> bool:
         """Whether an admitted request is about to bring a prefix that this one shares."""
-        for leader in self.prompting:
-            most = min(request.reusable_pages(self._page_size), leader.prompt_end // self._page_size)
+        reusable = request.reusable_pages(self._page_size)
+        for leader in self.prompting if reusable * self._page_size >= _WORTH_WAITING else ():
+            most = min(reusable, leader.prompt_end // self._page_size)
             shared = min(shared_pages(request.keys, leader.keys), most)
             tokens = shared * self._page_size
             coming = leader.computed < tokens or (leader.fetching and leader.holding.awaits(shared - 1))
