@@ -229,7 +229,7 @@ async def test_options_reach_the_worker_as_those_of_chat_do(scene):
         ({"tool_choice": "required"}, {"tool_choice": "required"}),
         ({"tool_choice": CLOCK}, {"tool_choice": tools[1]}),
         ({"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [WEATHER]}}, {"tool_choice": allowed}),
-        ({"parallel_tool_calls": False}, {"parallel_tool_calls": False}),
+        ({"parallel_tool_calls": True}, {"parallel_tool_calls": True}),
         ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}),
         ({"text": {"format": {"type": "json_object"}}}, {"response_format": {"type": "json_object"}}),
         (

@@ -110,7 +110,7 @@ class ResponsesBody(ChatBody, kw_only=True):
     max_output_tokens: Positive | None = None
     tools: Annotated[list[ResponseTool], Meta(max_length=chat.MAX_TOOLS)] = msgspec.field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     text: TextOptions = msgspec.field(default_factory=TextOptions)
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
     include: list[str] = msgspec.field(default_factory=list)

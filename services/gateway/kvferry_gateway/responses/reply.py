@@ -34,7 +34,7 @@ class ResponsesReply(Reply):
             "object": "response",
             "created_at": int(time.time()),
             "model": answer.service.model,
-            **_repeated(request),
+            **_repeated(request, answer.service.text.dialect.parallel_by_default),
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "previous_response_id", "usage")),
             "background": False,
             "store": False,
@@ -117,13 +117,14 @@ class ResponsesReply(Reply):
         return b"".join(events)
 
 
-def _repeated(request: ResponsesBody) -> Json:
+def _repeated(request: ResponsesBody, parallel_by_default: bool) -> Json:
     """The options that a response repeats."""
+    parallel = request.parallel_tool_calls
     return {
         "instructions": request.instructions,
         "max_output_tokens": request.asked_tokens,
         "metadata": request.metadata,
-        "parallel_tool_calls": request.parallel_tool_calls,
+        "parallel_tool_calls": parallel_by_default if parallel is None else parallel,
         "reasoning": {"effort": request.reasoning.effort, "summary": None},
         "temperature": request.temperature,
         "text": {"format": request.text.format or {"type": "text"}},
