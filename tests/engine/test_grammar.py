@@ -1,12 +1,15 @@
 """Grammars on their own: what the masks allow, and what becomes of a grammar that is wrong, slow or huge."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import random
 import re
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +80,11 @@ def allowed(state, vocab_size=VOCAB_SIZE):
 
 def trials():
     return [child for child in psutil.Process().children() if trial.__file__ in child.cmdline()]
+
+
+def is_patient(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.nice() >= trial.NICENESS
 
 
 async def test_a_string_holds_no_special_token_and_no_padding(grammars, tokenizer):
@@ -178,13 +186,24 @@ async def test_an_invalid_grammar_is_refused_with_its_cause_and_is_not_logged(gr
     assert capfd.readouterr().err == ""
 
 
-async def test_a_grammar_that_overflows_the_stack_is_refused_and_the_next_compiles(grammars):
+async def test_a_grammar_that_needs_too_much_memory_is_refused_and_the_next_compiles(grammars):
     chain = "".join(f'r{n} ::= r{n + 1} "a" | "b" r{n}\n' for n in range(20_000))
-    with pytest.raises(GrammarError, match="simplify it"):
+    with pytest.raises(GrammarError, match="more than 512 MiB"):
         await grammars.constraint(
             json.dumps({"type": "grammar", "grammar": f'root ::= r0\n{chain}r20000 ::= "c"'}), STOP
         )
     assert allowed(await grammars.constraint(literal("after"), STOP))
+
+
+async def test_a_compile_that_crashes_refuses_only_its_own_grammar(grammars):
+    slow = asyncio.create_task(grammars.constraint(json.dumps(schema(SLOW)), STOP))
+    # Only a compile that has gone on for a while has the low priority, which tells it from the forks that are ending.
+    while not (forks := [fork for process in trials() for fork in process.children() if is_patient(fork)]):
+        await asyncio.sleep(0.05)
+    forks[0].send_signal(signal.SIGSEGV)
+    with pytest.raises(GrammarError, match="the compiler stopped"):
+        await slow
+    assert allowed(await grammars.constraint(literal("after a crash"), STOP))
 
 
 async def test_a_slow_grammar_is_refused_and_a_quick_one_overtakes_it(make, folder):
@@ -220,6 +239,20 @@ async def test_an_ambiguous_grammar_is_given_up_on(grammars, tokenizer, monkeypa
             break
     assert "too ambiguous" in state.failure
     assert allowed(state) == set()
+
+
+async def test_a_mask_that_takes_too_long_is_left_behind_and_its_grammar_refused_meanwhile(grammars, monkeypatch):
+    grammar = json.dumps({"type": "grammar", "grammar": 'root ::= "held up"'})
+    state, release = await grammars.constraint(grammar, STOP), threading.Event()
+    monkeypatch.setattr(constraint, "ALLOWANCE_SECONDS", 0.01)
+    monkeypatch.setattr(type(state._matcher), "fill_next_token_bitmask", lambda *_: release.wait())
+    try:
+        assert allowed(state) == set()
+        assert "too ambiguous" in state.failure
+        with pytest.raises(GrammarError, match="too ambiguous"):
+            await grammars.constraint(grammar, STOP)
+    finally:
+        release.set()
 
 
 async def test_the_trial_process_starts_with_the_first_grammar_and_again_if_it_dies(make, folder):

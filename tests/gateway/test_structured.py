@@ -53,6 +53,7 @@ def test_every_name_for_a_constraint_gives_the_same_format():
         ({"structured_outputs": {"regex": 3}}, "must be a string"),
         ({"guided_choice": []}, "list of 1 to"),
         ({"guided_json": "{"}, "not JSON"),
+        ({"guided_json": {"const": "\ud800"}}, "not JSON"),
         ({"guided_json": "[" * 100_000}, "nested too deeply"),
         ({"ebnf": "a" * 200_000}, "may have 131,072"),
         ({"regex": "(a"}, "unterminated subpattern"),
@@ -102,6 +103,13 @@ def test_a_one_of_whose_schemas_overlap_is_refused_if_strict_and_otherwise_any_o
     with pytest.raises(ApiError, match="oneOf at # cannot be enforced"):
         rewritten({"oneOf": branches})
     assert rewritten({"oneOf": branches}, strict=False) == {"anyOf": branches}
+
+
+def test_a_range_without_a_number_of_six_decimals_is_refused_if_strict():
+    narrow = {"type": "number", "minimum": 1e-9, "maximum": 1e-8}
+    with pytest.raises(ApiError, match="maximum at # cannot be enforced"):
+        rewritten(narrow)
+    assert rewritten(narrow, strict=False) == {"type": "number"}
 
 
 def nested(depth):

@@ -68,7 +68,7 @@ class Compiler:
             self._stop_trials()
             ours, theirs = socket.socketpair()
             with theirs:
-                self._trials = subprocess.Popen(self._command, stdin=theirs, process_group=0), ours
+                self._trials = subprocess.Popen(self._command, stdin=theirs.fileno(), process_group=0), ours
         return self._trials[1]
 
     def _stop_trials(self) -> None:

@@ -25,7 +25,7 @@ def schema_format(schema: Any, *, strict: bool, param: str) -> Format:
     try:
         text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
         rewritten = _rewritten(_bounded(text, param), strict, param)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeEncodeError, TypeError) as error:
         raise ApiError(f"the schema in {param} is not JSON: {error}", param=param) from error
     except RecursionError as error:
         raise ApiError(f"the schema in {param} is nested too deeply", param=param) from error

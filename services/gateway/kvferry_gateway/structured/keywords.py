@@ -36,10 +36,10 @@ ONE_SCHEMA = ("items", "additionalProperties", "unevaluatedProperties", "unevalu
 _Type = Literal["object", "array", "string", "number", "integer", "boolean", "null"]
 _Count = Annotated[int, Meta(ge=0, le=2**53)]
 _Schemas = Annotated[list[Any], Meta(min_length=1)]
-_Keywords = TypedDict(  # type: ignore[misc]
+_Keywords = TypedDict(
     "_Keywords",
     {
-        **dict.fromkeys((*ONE_SCHEMA, "additionalItems", "const", "not", "if", "contains"), Any),
+        **dict.fromkeys((*ONE_SCHEMA, "additionalItems", "const", "not", "if", "contains"), Any),  # type: ignore[misc]
         **dict.fromkeys(("dependentRequired", "dependentSchemas", "dependencies"), dict[str, Any]),
         **dict.fromkeys(("properties", "patternProperties"), dict[str, Any]),
         **dict.fromkeys(("$ref", "$dynamicRef", "$recursiveRef", "pattern", "format"), str),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from kvferry_gateway.structured.patterns import LengthUnsupported, Unsupported, 
 Unenforced = Callable[[str, str], None]  # takes a keyword and the reason; it returns if the keyword may be dropped
 
 _INT64 = 2**63 - 1
+_LARGEST = sys.float_info.max
+_NARROWEST = 2e-6
 _MOST_MULTIPLES = 1024  # xgrammar's limit on the divisor, and ours on a list of the multiples in a range
 
 # xgrammar's own dates have a 31 February, and its addresses fail common validators.
@@ -43,7 +46,7 @@ _ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9]
 
 
 def string_schema(node: Node, unenforced: Unenforced) -> dict[str, Any]:
-    lengths = {name: node[name] for name in ("minLength", "maxLength") if name in node}
+    lengths: dict[str, Any] = {name: node[name] for name in ("minLength", "maxLength") if name in node}
     shortest, longest = lengths.get("minLength", 0), lengths.get("maxLength", math.inf)
     if shortest > longest:
         raise Unsatisfiable
@@ -76,8 +79,17 @@ def number_schema(node: Node, unenforced: Unenforced) -> dict[str, Any]:
         if node["multipleOf"] % 1 == 0:
             return integer_schema(node, unenforced)
         unenforced("multipleOf", "it is not a whole number")
-    names = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-    return {"type": "number", **{name: node[name] for name in names if name in node}}
+    lows = {name: node[name] for name, _, _ in _LOWER_BOUNDS if name in node and node[name] > -_LARGEST}
+    highs = {name: node[name] for name, _, _ in _UPPER_BOUNDS if name in node and node[name] < _LARGEST}
+    low, high = max([*lows.values(), -_LARGEST]), min([*highs.values(), _LARGEST])
+    if low > high or low == highs.get("exclusiveMaximum") or high == lows.get("exclusiveMinimum"):
+        raise Unsatisfiable
+    if low == high:
+        return {"enum": [low]}
+    if high - low < _NARROWEST:
+        unenforced(next(iter(highs | lows)), "a bounded number has six decimals, and the range is too narrow for those")
+        return {"type": "number"}
+    return {"type": "number", **lows, **highs}
 
 
 def integer_schema(node: Node, unenforced: Unenforced) -> dict[str, Any]:

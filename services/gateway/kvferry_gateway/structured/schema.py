@@ -51,6 +51,7 @@ class _Rewriter:
         self._strict = strict
         self._param = param
         self._names: dict[frozenset[str], str | None] = {}  # by the paths that were merged; None if nothing matches
+        self._strings: dict[tuple[Any, ...], Schema] = {}
         self._work = 0.0
 
     def error(self, reason: str) -> ApiError:
@@ -212,6 +213,8 @@ class _Rewriter:
             names = [name for name in BY_TYPE.get(kind.replace("integer", "number"), ()) if name in node]
             for name in set(names) - {*_BOUNDS, "format"}:
                 self._unenforced(path, name, "together with enum or const")
+            if isinstance(value, int) and abs(value) >= 2**63:
+                self._unenforced(path, "enum", "an integer beyond 64 bits is written rounded")
             size = len(value) if isinstance(value, str | list | dict) else value
             if all(_BOUNDS[name](size, node[name]) for name in names if name in _BOUNDS):
                 values.append(value)
@@ -224,12 +227,18 @@ class _Rewriter:
             return self._object(node, path, depth)
         if name == "array":
             return self._array(node, path, depth)
-        if scalar := {"string": string_schema, "number": number_schema, "integer": integer_schema}.get(name):
-            self._spend(len(node.get("pattern", "")) / (1 if "maxLength" in node else 4))
-            schema = scalar(node, partial(self._unenforced, path))
-            self._spend(len(schema.get("enum", schema.get("pattern", ""))) / 32)
-            return schema
-        return {"type": name}
+        unenforced = partial(self._unenforced, path)
+        if name == "string":
+            if (key := tuple(map(node.get, BY_TYPE[name]))) not in self._strings:  # reading a regex is slow
+                self._spend(len(node.get("pattern", "")) + 100 * ("format" in node))
+                self._strings[key] = string_schema(node, unenforced)
+            schema = self._strings[key]
+        elif name in ("number", "integer"):
+            schema = (number_schema if name == "number" else integer_schema)(node, unenforced)
+        else:
+            schema = {"type": name}
+        self._spend(len(schema.get("enum", ())) / 32 + len(schema.get("pattern", "")) / _BYTES_PER_WORK)
+        return schema
 
     def _optional(self, parts: Parts | None, depth: int) -> Schema | None:
         try:
