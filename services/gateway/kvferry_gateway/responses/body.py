@@ -88,6 +88,10 @@ class ReasoningOptions(msgspec.Struct):
     effort: chat.Effort | None = None
     context: str | None = None
     mode: str | None = None
+    # OpenRouter's
+    enabled: bool | None = None
+    exclude: bool | None = None
+    max_tokens: int | None = None
 
 
 class PromptCacheOptions(msgspec.Struct):
@@ -158,6 +162,9 @@ class ResponsesBody(ChatBody, kw_only=True):
             ("text.verbosity", self.text.verbosity not in (None, "medium"), "ask for it in the instructions"),
             ("reasoning.mode", self.reasoning.mode not in (None, "standard"), "leave it out"),
             ("reasoning.context", self.reasoning.context not in (None, "auto"), "the chat template decides it"),
+            ("reasoning.enabled", self.reasoning.enabled is not None, "set reasoning.effort"),
+            ("reasoning.exclude", self.reasoning.exclude, "skip the output's reasoning items"),
+            ("reasoning.max_tokens", self.reasoning.max_tokens is not None, "set reasoning.effort"),
             ("prompt_cache_options.prewarm", self.prompt_cache_options.prewarm, "set max_output_tokens to 1"),
         ):
             if refused:
