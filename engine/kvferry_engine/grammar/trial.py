@@ -118,6 +118,7 @@ def _watch(worker: socket.socket, cpu_seconds: float) -> NoReturn:
 
 def _limit(worker: socket.socket, cpu_seconds: float) -> None:
     threading.Thread(target=_watch, args=(worker, cpu_seconds), daemon=True).start()  # compiling releases the GIL
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # the bindings' handler, which prints a trace, can hang
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -79,8 +79,8 @@ def number_schema(node: Node, unenforced: Unenforced) -> dict[str, Any]:
         if node["multipleOf"] % 1 == 0:
             return integer_schema(node, unenforced)
         unenforced("multipleOf", "it is not a whole number")
-    lows = {name: node[name] for name, _, _ in _LOWER_BOUNDS if name in node and node[name] > -_LARGEST}
-    highs = {name: node[name] for name, _, _ in _UPPER_BOUNDS if name in node and node[name] < _LARGEST}
+    lows = {name: _as_float(node[name], 1) for name, _, _ in _LOWER_BOUNDS if name in node}
+    highs = {name: _as_float(node[name], -1) for name, _, _ in _UPPER_BOUNDS if name in node}
     low, high = max([*lows.values(), -_LARGEST]), min([*highs.values(), _LARGEST])
     if low > high or low == highs.get("exclusiveMaximum") or high == lows.get("exclusiveMinimum"):
         raise Unsatisfiable
@@ -90,6 +90,14 @@ def number_schema(node: Node, unenforced: Unenforced) -> dict[str, Any]:
         unenforced(next(iter(highs | lows)), "a bounded number has six decimals, and the range is too narrow for those")
         return {"type": "number"}
     return {"type": "number", **lows, **highs}
+
+
+def _as_float(bound: float, inward: int) -> float:
+    """xgrammar reads a bound as the nearest float, which for a large integer may lie outside it."""
+    rounded = float(min(max(bound, -_LARGEST), _LARGEST))
+    if rounded < bound if inward > 0 else rounded > bound:
+        return math.nextafter(rounded, inward * math.inf)
+    return rounded
 
 
 def integer_schema(node: Node, unenforced: Unenforced) -> dict[str, Any]:
