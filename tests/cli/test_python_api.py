@@ -181,6 +181,11 @@ def test_different_grammars_do_not_queue_at_the_compiler_where_they_could_time_o
     assert ([result.outputs[0].text for result in results], max(most)) == (words, COMPILES_AT_ONCE)
 
 
+def test_token_ids_in_a_string_are_not_taken_for_text(llm):
+    with pytest.raises(InputError, match="prompt_token_ids is a string"):
+        llm.generate({"prompt_token_ids": "[5, 6]"}, **GREEDY)
+
+
 def test_wrong_calls_say_what_is_wrong(llm):
     with pytest.raises(TypeError, match=r"'temprature' is not an option.*did you mean 'temperature'"):
         llm.generate("a", temprature=0)

@@ -88,6 +88,8 @@ def chats_in(given: Any) -> list[Any]:
 
 def completion(prompt: Any, options: Mapping[str, Any]) -> Ask:
     if isinstance(prompt, Mapping) and list(prompt) in (["prompt"], ["prompt_token_ids"]):
+        if isinstance(prompt.get("prompt_token_ids"), str):  # as from a CSV file; it would pass for a text prompt
+            raise ApiError("prompt_token_ids is a string; give a list of token ids", param="prompt")
         (prompt,) = prompt.values()
     prompt = _listed(prompt)
     if not isinstance(prompt, str | list | tuple) or (
