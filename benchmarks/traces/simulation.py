@@ -107,7 +107,7 @@ class _Worker:
             sampling = Sampling(max(1, -(-arrival.answer_tokens // STRIDE)))
             keys, length = list(arrival.keys), arrival.prompt_tokens
             max_length = length + sampling.max_tokens
-        request = Request(id, [0] * length, id.encode(), sampling, max_length, lambda message: None, source, keys)
+        request = Request(id, [0] * length, id.encode(), sampling, max_length, lambda message: None, source, keys=keys)
         self._jobs[request] = job
         self.requests += 1
         self.scheduler.add(request)
