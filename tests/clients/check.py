@@ -8,15 +8,15 @@ from tests.clients.programs import MODEL, RESULTS, run
 from tests.fleet.harness import Fleet
 
 
-def chat_model(url):
-    print(run(RESULTS / "langchain", "python", Path(__file__).with_name("chat_model.py"), url, MODEL), end="")
+def chat_model(fleet):
+    print(run(RESULTS / "langchain", "python", Path(__file__).with_name("chat_model.py"), fleet.url, MODEL), end="")
 
 
 def main():
     checks = {
         "langchain": chat_model,
         "aiperf": load.check,
-        "lm-eval": lambda url: evaluation.check(url, arguments.gsm8k, arguments.problems),
+        "lm-eval": lambda fleet: evaluation.check(fleet.url, arguments.gsm8k, arguments.problems),
     }
     parser = argparse.ArgumentParser("tests/clients/run", description="Run real clients against `kvferry serve`.")
     parser.add_argument("gsm8k", type=Path, help="a folder with test.jsonl and fewshot.jsonl")
@@ -30,7 +30,7 @@ def main():
     with Fleet(MODEL, "--dtype", "float32", "--disaggregate", "always", "--kv-cache-size", "1GiB") as fleet:
         for name in arguments.only or checks:
             print(f"== {name}")
-            checks[name](fleet.url)
+            checks[name](fleet)
             assert fleet.work()["decode"]["kv_bytes_received"] > 0, "no prompt went through prefill"
     print("== passed")
 
