@@ -261,10 +261,11 @@ async def test_the_trial_process_starts_with_the_first_grammar_and_again_if_it_d
     assert trials() == before
     await grammars.constraint(literal("one"), STOP)
     (process,) = set(trials()) - set(before)
+    process.suspend()  # so that it dies with the next question unread
+    second = asyncio.create_task(grammars.constraint(literal("two"), STOP))
+    await asyncio.sleep(0.05)
     process.kill()
-    while process.status() != psutil.STATUS_ZOMBIE:
-        await asyncio.sleep(0.01)
-    await grammars.constraint(literal("two"), STOP)
+    assert allowed(await second)
     grammars.close()
     assert trials() == before
 

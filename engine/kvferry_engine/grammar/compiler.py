@@ -18,7 +18,12 @@ from kvferry_engine.grammar.constraint import GrammarError, patiently
 if TYPE_CHECKING:
     import xgrammar
 
+_DYING_SECONDS = 0.1  # a killed process closes its sockets a moment before it can be waited for
 _RULE_CACHE_BYTES = 2**26  # xgrammar's own cache, through which grammars share the masks of equal rules
+
+
+class _SilenceError(GrammarError):
+    """A trial ended without a word."""
 
 
 class Compiler:
@@ -35,7 +40,12 @@ class Compiler:
         if not self._tokenizer.is_file():
             raise GrammarError("structured output needs the model's tokenizer.json, which this worker does not have")
         native = self._native_compiler()
-        tag = _answer(self._ask(grammar or "null"))
+        try:
+            tag = _answer(self._ask(grammar or "null"))
+        except _SilenceError:
+            if not self._trials_died():
+                raise
+            tag = _answer(self._ask(grammar or "null"))
         return patiently(lambda: native.compile_structural_tag(tag), trial.QUICK_SECONDS).result()
 
     def close(self) -> None:
@@ -71,12 +81,23 @@ class Compiler:
                 self._trials = subprocess.Popen(self._command, stdin=theirs.fileno(), process_group=0), ours
         return self._trials[1]
 
+    def _trials_died(self) -> bool:
+        """Whether the process that forks the trials has gone, which no grammar can cause."""
+        with self._trials_lock:
+            try:
+                if self._trials:
+                    self._trials[0].wait(_DYING_SECONDS)
+            except subprocess.TimeoutExpired:
+                return False
+            self._stop_trials()
+            return True
+
     def _stop_trials(self) -> None:
         if self._trials is not None:
             (process, questions), self._trials = self._trials, None
-            if process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):  # its forks may outlive it
                 os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            process.wait()
             questions.close()
 
 
@@ -85,7 +106,7 @@ def _answer(question: socket.socket) -> str:
     with question, question.makefile("rb") as reader, contextlib.suppress(OSError):
         answer = reader.read()
     if not answer.endswith(b"\n"):
-        raise GrammarError("the compiler stopped on this grammar, which may be too large or too deep; simplify it")
+        raise _SilenceError("the compiler stopped on this grammar, which may be too large or too deep; simplify it")
     if answer.startswith(b"-"):
         raise GrammarError(answer[1:-1].decode())
     return answer[1:-1].decode()
