@@ -163,6 +163,13 @@ spec:
                   enforceEager:
                     description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
                     type: boolean
+                  enableReturnDsaTopkIndices:
+                    description: 'Let requests ask for the positions that sparse attention chose for each token. Default:
+                      false.'
+                    type: boolean
+                  enableReturnRoutedExperts:
+                    description: 'Let requests ask for the experts that each token was routed to. Default: false.'
+                    type: boolean
                 type: object
                 description: How workers of both roles run the model.
               api:
@@ -314,6 +321,13 @@ spec:
                       enforceEager:
                         description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
                         type: boolean
+                      enableReturnDsaTopkIndices:
+                        description: 'Let requests ask for the positions that sparse attention chose for each token. Default:
+                          false.'
+                        type: boolean
+                      enableReturnRoutedExperts:
+                        description: 'Let requests ask for the experts that each token was routed to. Default: false.'
+                        type: boolean
                     type: object
                     description: Settings for this role, which win over spec.engine.
                 type: object
@@ -424,6 +438,13 @@ spec:
                         minimum: 0
                       enforceEager:
                         description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
+                        type: boolean
+                      enableReturnDsaTopkIndices:
+                        description: 'Let requests ask for the positions that sparse attention chose for each token. Default:
+                          false.'
+                        type: boolean
+                      enableReturnRoutedExperts:
+                        description: 'Let requests ask for the experts that each token was routed to. Default: false.'
                         type: boolean
                     type: object
                     description: Settings for this role, which win over spec.engine.

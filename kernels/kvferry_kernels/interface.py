@@ -58,6 +58,22 @@ class PagedKV:
 
 
 @dataclass(frozen=True, slots=True)
+class PagedRows:
+    """One vector for each token of one layer, which all heads share. It is paged like `PagedKV`."""
+
+    rows: Tensor  # [blocks, page_size, size], from `Kernels.row_view`, with any block stride
+    table: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Latents:
+    """One layer's cache in latent attention. A token's key is both parts together, and its value is the latent."""
+
+    latent: PagedRows
+    rotary: PagedRows  # on the same table
+
+
+@dataclass(frozen=True, slots=True)
 class Attend:
     """How a layer attends. Position p sees no later position, and all earlier ones unless limited here."""
 
@@ -78,12 +94,26 @@ class Rope:
 
 
 @dataclass(frozen=True, slots=True)
+class Grouping:
+    """DeepSeek's choice: experts are ranked by `sigmoid(logit) + bias`, and only those of the best groups may win.
+
+    Groups are equal runs of two or more experts, ranked by the sum of their best two, the lower group on a tie.
+    """
+
+    groups: int
+    top_groups: int
+    bias: Tensor  # [experts] float32; it has no part in the shares
+    normalize: bool  # divide the sigmoid shares by their sum plus 1e-20, before `Router.scales`
+
+
+@dataclass(frozen=True, slots=True)
 class Router:
     """Takes each row's `top_k` largest logits, largest first and the lower expert on a tie, and gives each a share."""
 
     top_k: int
     shares: Literal["softmax", "sigmoid"]  # the softmax is over the chosen logits alone
     scales: Tensor | None = None  # [experts] float32: multiplies an expert's share
+    grouping: Grouping | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,11 +186,16 @@ class Kernels(ABC, Generic[Weight]):
         """Take an `[outputs, inputs]` matrix of any float dtype on the host, in whatever form `linear` reads best.
 
         An `[experts, outputs, inputs]` stack, with `[experts, outputs]` biases, is packed for `experts` instead.
+        Without biases, it also serves `linear_heads`.
         """
 
     @abstractmethod
     def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
         """View two `[blocks, page elements]` buffers as `PagedKV` wants them. Each head of a page stays contiguous."""
+
+    def row_view(self, buffer: Tensor, size: int, *, scanned: bool = False) -> Tensor:
+        """View a `[blocks, page elements]` buffer as `PagedRows` wants it. Rows that `select` reads are `scanned`."""
+        return buffer.unflatten(1, (-1, size))
 
     @abstractmethod
     def embed(self, tokens: Tensor, weight: Weight) -> Tensor:
@@ -169,6 +204,16 @@ class Kernels(ABC, Generic[Weight]):
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         """`[rows, inputs]` to `[rows, outputs]`."""
+
+    def wide_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        """`linear` without rounding its float32 result, for scores that decide a choice."""
+        return self.linear(x, weight)
+
+    def linear_heads(self, x: Tensor, weight: Weight) -> Tensor:
+        """`[rows, heads, inputs]` to `[rows, heads, outputs]`, by a packed stack of one matrix for each head."""
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Centre and normalize `[rows, size]`, then scale and shift by float32 vectors."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
@@ -191,7 +236,10 @@ class Kernels(ABC, Generic[Weight]):
 
     @abstractmethod
     def rotate(self, q: Tensor, cos_sin: Tensor) -> None:
-        """Rotate `[rows, heads, head_dim]` in place by a `rotation`. Element i pairs with i + head_dim / 2."""
+        """Rotate `[rows, heads, head_dim]` in place by a `rotation` of n elements, which may be fewer than head_dim.
+
+        Element i pairs with i + n / 2, and those from n on stay as they are.
+        """
 
     @abstractmethod
     def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
@@ -200,6 +248,26 @@ class Kernels(ABC, Generic[Weight]):
     @abstractmethod
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
         """`[rows, heads, head_dim]` to `[rows, heads * head_dim]`, reading pages in place. Padding rows give zeros."""
+
+    def store_rows(self, x: Tensor, cache: PagedRows, batch: Batch) -> None:
+        """Store `[rows, size]` in the cache."""
+
+    def select(self, q: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch, top_k: int) -> Tensor:
+        """The `top_k` positions, up to its own, that score highest for each row, the earlier on a tie.
+
+        A position scores the sum over heads of `head_weights * relu(q . key)`, with q `[rows, heads, size]` and
+        float32 `[rows, heads]` weights. The result is int32 `[rows, top_k]`: ascending positions, then -1. A padding
+        row has only -1. Whatever the scores are, NaN included, the positions are distinct and can be seen.
+        """
+
+    def latent_attention(
+        self, q: Tensor, q_rotary: Tensor, cache: Latents, batch: Batch, scale: float, selected: Tensor | None = None
+    ) -> Tensor:
+        """Queries for each part of the key, `[rows, heads, size]`, to `[rows, heads, latent size]`.
+
+        A row attends to all positions up to its own, or to those that `select` gave it, and then reads no others.
+        Padding rows give zeros.
+        """
 
     @abstractmethod
     def gated(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -219,6 +287,9 @@ class Kernels(ABC, Generic[Weight]):
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """Rows `rows` (int32) of a two-dimensional activation."""
+
+    def put_rows(self, x: Tensor, out: Tensor, places: Tensor) -> None:
+        """Copy each row of int32 `[rows, size]` to the row of `out` that `places` (int32) names, unless that is -1."""
 
     @abstractmethod
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:

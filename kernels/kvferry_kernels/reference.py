@@ -15,8 +15,11 @@ from kvferry_kernels.interface import (
     Batch,
     ClampedSwiglu,
     Experts,
+    Grouping,
     Kernels,
+    Latents,
     PagedKV,
+    PagedRows,
     Rope,
     Router,
     SamplingRows,
@@ -52,6 +55,23 @@ def _rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
 
 
+def _rows_at(cache: PagedRows, seat: int, positions: Tensor) -> Tensor:
+    page_size = cache.rows.shape[1]
+    return cache.rows[cache.table[seat, positions // page_size], positions % page_size].float()
+
+
+def _largest(scores: Tensor, count: int) -> Tensor:
+    """The indices of the largest along the last dimension, the lower on a tie."""
+    return scores.sort(descending=True, stable=True).indices[..., :count]
+
+
+def _grouped_ranks(logits: Tensor, grouping: Grouping) -> Tensor:
+    ranks = (logits.sigmoid() + grouping.bias).unflatten(1, (grouping.groups, -1))
+    best = _largest(ranks.topk(2).values.sum(-1), grouping.top_groups)
+    barred = torch.ones(ranks.shape[:2], dtype=torch.bool, device=logits.device).scatter(1, best, False)
+    return ranks.masked_fill(barred.unsqueeze(2), -torch.inf).flatten(1)
+
+
 class ReferenceKernels(Kernels[DenseWeight]):
     """Activations have the dtype of the weights, and arithmetic within an operation is float32."""
 
@@ -70,6 +90,15 @@ class ReferenceKernels(Kernels[DenseWeight]):
     def linear(self, x: Tensor, weight: DenseWeight) -> Tensor:
         return functional.linear(x, weight.matrix, weight.bias)
 
+    def wide_linear(self, x: Tensor, weight: DenseWeight) -> Tensor:
+        return functional.linear(x.float(), weight.matrix.float(), None if weight.bias is None else weight.bias.float())
+
+    def linear_heads(self, x: Tensor, weight: DenseWeight) -> Tensor:
+        return torch.einsum("rhi,hoi->rho", x, weight.matrix).contiguous()
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         total = (x if residual is None else residual.add_(x)).float()
         return (total * torch.rsqrt(total.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
@@ -86,7 +115,8 @@ class ReferenceKernels(Kernels[DenseWeight]):
         return torch.cat((angles.cos(), angles.sin()), -1) * scales.unsqueeze(1)
 
     def rotate(self, q: Tensor, cos_sin: Tensor) -> None:
-        q.copy_(_rotated(q, cos_sin))
+        turned = q[..., : cos_sin.shape[1]]
+        turned.copy_(_rotated(turned, cos_sin))
 
     def rope_and_store(self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
         q.copy_(_rotated(q, cos_sin))
@@ -113,6 +143,33 @@ class ReferenceKernels(Kernels[DenseWeight]):
             out[row] = torch.einsum("hgt,thd->hgd", scores.softmax(-1)[..., : len(seen)], values).flatten(0, 1)
         return out.flatten(1)
 
+    def store_rows(self, x: Tensor, cache: PagedRows, batch: Batch) -> None:
+        real = batch.seats >= 0
+        positions, page_size = batch.positions[real], cache.rows.shape[1]
+        blocks = cache.table[batch.seats[real], positions // page_size]
+        cache.rows[blocks, positions % page_size] = x[real].to(cache.rows.dtype)
+
+    def select(self, q: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch, top_k: int) -> Tensor:
+        out = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)
+        for row, (seat, position) in enumerate(zip(batch.seats.tolist(), batch.positions.tolist(), strict=True)):
+            if seat >= 0:
+                seen = _rows_at(keys, seat, torch.arange(position + 1, device=q.device))
+                best = _largest(head_weights[row] @ (q[row].float() @ seen.T).relu(), top_k)
+                out[row, : len(best)] = best.sort().values
+        return out
+
+    def latent_attention(
+        self, q: Tensor, q_rotary: Tensor, cache: Latents, batch: Batch, scale: float, selected: Tensor | None = None
+    ) -> Tensor:
+        out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+        for row, (seat, position) in enumerate(zip(batch.seats.tolist(), batch.positions.tolist(), strict=True)):
+            if seat >= 0:
+                seen = torch.arange(position + 1, device=q.device) if selected is None else selected[row]
+                latent, rotary = (_rows_at(part, seat, seen[seen >= 0]) for part in (cache.latent, cache.rotary))
+                scores = q[row].float() @ latent.T + q_rotary[row].float() @ rotary.T
+                out[row] = (scores * scale).softmax(-1) @ latent
+        return out
+
     def gated(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         g, u = gate.float(), up.float()
         if isinstance(activation, ClampedSwiglu):
@@ -123,8 +180,12 @@ class ReferenceKernels(Kernels[DenseWeight]):
         return (g * u).to(gate.dtype)
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        scores, chosen = (part[:, : router.top_k] for part in logits.float().sort(descending=True, stable=True))
+        logits, grouping = logits.float(), router.grouping
+        chosen = _largest(_grouped_ranks(logits, grouping) if grouping else logits, router.top_k)
+        scores = logits.gather(1, chosen)
         shares = scores.softmax(-1) if router.shares == "softmax" else scores.sigmoid()
+        if grouping and grouping.normalize:
+            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
         return chosen.int(), shares if router.scales is None else shares * router.scales[chosen]
 
     def experts(self, x: Tensor, experts: Experts[DenseWeight], chosen: Tensor, shares: Tensor) -> Tensor:
@@ -144,6 +205,9 @@ class ReferenceKernels(Kernels[DenseWeight]):
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
+
+    def put_rows(self, x: Tensor, out: Tensor, places: Tensor) -> None:
+        out[places[places >= 0]] = x[places >= 0]
 
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
         out, starts = logits.to(torch.float32, copy=True), adjustments.starts.tolist()
@@ -177,7 +241,7 @@ class ReferenceKernels(Kernels[DenseWeight]):
         return torch.stack(chosen).int()
 
     def score(self, logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
-        logprobs, ids = logits.float().log_softmax(1), logits.sort(descending=True, stable=True).indices[:, :top]
+        logprobs, ids = logits.float().log_softmax(1), _largest(logits, top)
         named = torch.arange(logits.shape[1], device=logits.device) == tokens.unsqueeze(1)
         given = logprobs.masked_fill(~named, -torch.inf).amax(1, keepdim=True)
         return torch.cat((given, logprobs.gather(1, ids)), 1), ids.int()

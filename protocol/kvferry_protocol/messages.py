@@ -23,12 +23,15 @@ from kvferry_protocol.settings import Role
 
 VERSION = 2
 STATUS_SECONDS = 1.0
+ROWS_BYTES = 2**22  # the most in one `Rows`, unless a single row is larger
+UNTAKEN_BYTES = 2**25  # a request is paused while more of its rows than this have not been `Taken`
 MAX_LOGPROBS = 20
 MAX_GRAMMAR_CHARACTERS = 2**20
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Prompt = Annotated[list[Count], msgspec.Meta(min_length=1)]
 PageId = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES + 1, max_length=KEY_BYTES + 1)]
+CaptureKind = Literal["dsa_topk_indices", "routed_experts"]  # their order numbers their page groups
 FinishReason = Literal["stop", "length"]
 Tier = Literal["device", "host", "disk"]  # fastest first
 Origin = Tier | Literal["peer", "computed"]
@@ -86,6 +89,7 @@ class Fill(Message):
     tokens: Prompt
     salt: bytes
     source: Source | None = None
+    captures: dict[CaptureKind, Count] = {}  # also keep pages of these, from these positions on
 
 
 class Generate(Message):
@@ -100,6 +104,14 @@ class Generate(Message):
     sampling: Sampling
     source: Source | None = None
     answered: Count = 0  # how many of `tokens`, at their end, another worker made; `max_tokens` counts from after them
+    captures: dict[CaptureKind, Count] = {}  # send `Rows` of these, from these positions on
+
+
+class Taken(Message):
+    """The gateway has passed on this many more bytes of a request's `Rows`."""
+
+    id: str
+    size: Count
 
 
 class Cancel(Message):
@@ -126,6 +138,8 @@ class Announce(Message):
     capacity_bytes: dict[Tier, int] = {}
     step_tokens: int = 0  # the most tokens in a step
     seats: int = 0  # the most requests running at once
+    # The layers and width of a row of each kind that the model has, or None where returning it is not enabled.
+    captures: dict[CaptureKind, tuple[int, int] | None] = {}
 
 
 class Status(Message):
@@ -191,6 +205,19 @@ class Scored(Message):
     scores: list[Score]
 
 
+class Rows(Message):
+    """What was captured for the tokens from `start`, as little-endian int32 `[rows, layers, width]`.
+
+    Each kind's rows come in order and once. A token's row comes before the `Output` of the token after it, and the
+    first may come before `Started`.
+    """
+
+    id: str
+    kind: CaptureKind
+    start: int
+    data: bytes
+
+
 class Output(msgspec.Struct, array_like=True):
     id: str
     tokens: list[int]
@@ -245,5 +272,7 @@ class SlabAddress(Message):
     blocks: int
 
 
-ToWorker = Fill | Generate | Cancel | Lease | Release | Describe
-FromWorker = Announce | Status | Accepted | Failed | Started | Filled | Scored | Tokens | Grant | Released | SlabAddress
+ToWorker = Fill | Generate | Cancel | Taken | Lease | Release | Describe
+FromWorker = (
+    Announce | Status | Accepted | Failed | Started | Filled | Scored | Rows | Tokens | Grant | Released | SlabAddress
+)

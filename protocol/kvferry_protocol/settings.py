@@ -84,6 +84,12 @@ class EngineSettings(Settings):
         0.9, gt=0, le=1, description="Share of a GPU's memory that the workers on it use in all."
     )
     enforce_eager: bool = Field(False, description="Run every operation on its own, without CUDA graphs or recording.")
+    enable_return_dsa_topk_indices: bool = Field(
+        False, description="Let requests ask for the positions that sparse attention chose for each token."
+    )
+    enable_return_routed_experts: bool = Field(
+        False, description="Let requests ask for the experts that each token was routed to."
+    )
 
 
 class ApiSettings(Settings):
