@@ -1,9 +1,32 @@
-"""A tiny config for each family with local layers. Between them they use every feature that published ones do."""
+"""A tiny config for each family but Llama. Between them they use every feature that published ones do."""
 
 from tests.tiny_models import save_tiny_model
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA4 = {"global_head_dim": 32, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 40.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 128,
+    },
+    "max_position_embeddings": 5120,
+}
 
 FAMILIES = {
     "mistral": ("mistral", {}),
@@ -58,18 +81,22 @@ FAMILIES = {
             "attn_scale": 0.5,
         },
     ),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK),
+    # With few index heads, many positions score exactly 0, and transformers breaks those ties in no fixed way.
+    "deepseek_v32": ("deepseek_v32", DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 32}),
 }
 
 
 def family_config(family, window):
-    """The model type and config of a family whose local layers see `window` tokens."""
+    """The model type and config of a family whose local or sparse layers see `window` tokens."""
     model_type, config = FAMILIES[family]
     # With tied embeddings, a tiny random model only repeats its last token.
     return model_type, config | {window_field(family): window, "tie_word_embeddings": False}
 
 
 def window_field(family):
-    return "attention_chunk_size" if family == "llama4" else "sliding_window"
+    fields = {"llama4": "attention_chunk_size", "deepseek_v3": "index_topk", "deepseek_v32": "index_topk"}
+    return fields.get(family, "sliding_window")  # DeepSeek V3 has no use for its field
 
 
 def save_family(folder, family, window, **overrides):

@@ -7,13 +7,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from kvferry_engine.models.families import parse_config
+from kvferry_engine.cache.arena import Arena
+from kvferry_engine.cache.layout import Layout
+from kvferry_engine.models.checkpoint import SafetensorsCheckpoint
+from kvferry_engine.models.families import build_model, parse_config, read_config
 from kvferry_engine.models.reaches import layer_reaches
+from kvferry_engine.models.stream import Sink
+from kvferry_engine.models.weights import Weights
+from kvferry_kernels.devices import open_device
+from kvferry_kernels.interface import Batch
+from kvferry_kernels.reference import ReferenceKernels
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.reach import Chunked, Full, Sliding
 from tests.engine.harness import worker
 from tests.families import FAMILIES, family_config, save_family
-from tests.tiny_models import TINY, greedy, prompt_of, save_tiny_model
+from tests.tiny_models import TINY, greedy, prompt_of, reference_captures, save_tiny_model
 
 
 @pytest.mark.parametrize(("window", "page_size", "step_tokens"), [(3, 32, 7), (40, 16, 50)])
@@ -30,6 +38,28 @@ async def test_logits_match_transformers_under_chunked_prefill(tmp_path, family,
     with torch.no_grad():
         expected = model(torch.tensor([prompt + answer.tokens[:-1]]), use_cache=False).logits[0, -20:]
     torch.testing.assert_close(torch.cat(seen), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_pass_captures_the_choices_that_transformers_makes(tmp_path, family):
+    expected = reference_captures(save_family(tmp_path, family, 9, vocab_size=512), prompt_of(30))
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
+    model = build_model(parse_config(read_config(tmp_path, {})), Weights(SafetensorsCheckpoint(tmp_path), kernels))
+    assert model.capture_shapes == {kind: rows.shape[1:] for kind, rows in expected.items()}
+    assert ("routed_experts" in expected) == (family not in ("mistral", "gemma3", "gemma4-shared"))
+    layout = Layout(model.stores, 32, 4)
+    arena = Arena(layout, layout.lanes, 1, 32, open_device("cpu"))
+    arena.tables[:, 0, 0] = torch.arange(layout.lanes)
+    model.bind(arena.layer_views(kernels))
+
+    positions = torch.arange(30, dtype=torch.int32)
+    batch = Batch(positions, positions * 0, 0, torch.tensor([0, 30], dtype=torch.int32), 30)
+    places = (positions - 10).clamp(min=-1)
+    shapes = model.capture_shapes.items()
+    sinks = {kind: Sink(torch.full((20, *shape), -1, dtype=torch.int32), places) for kind, shape in shapes}
+    model.hidden(torch.tensor(prompt_of(30), dtype=torch.int32), batch, lambda _: None, sinks=sinks)
+    for kind, sink in sinks.items():
+        assert sink.out.tolist() == expected[kind][10:].tolist()
 
 
 async def test_layers_that_share_kv_store_none(tmp_path):

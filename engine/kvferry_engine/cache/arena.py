@@ -6,23 +6,29 @@ from typing import Any
 
 import torch
 
-from kvferry_engine.cache.layout import Layout
+from kvferry_engine.cache.layout import LatentCache, Layout
 from kvferry_kernels.devices import Device
-from kvferry_kernels.interface import Kernels, PagedKV
+from kvferry_kernels.interface import Kernels, PagedKV, PagedRows
 
 
 class Arena:
     def __init__(self, layout: Layout, blocks: int, seats: int, max_model_len: int, device: Device) -> None:
         self.layout = layout
         memory = device.empty(blocks * layout.block_bytes)
-        self.keys, self.values = memory.view(2, layout.slots, blocks, layout.slot_bytes)
+        self.buffers = memory.view(layout.buffers, layout.slots, blocks, layout.slot_bytes).unbind()
         pages = -(-max_model_len // layout.page_size)
         self.tables = torch.zeros((layout.lanes, seats, pages), dtype=torch.int32, device=device.place)
 
-    def layer_views(self, kernels: Kernels[Any]) -> list[PagedKV]:
-        views = []
+    def layer_views(self, kernels: Kernels[Any]) -> list[PagedKV | tuple[PagedRows, ...]]:
+        views: list[PagedKV | tuple[PagedRows, ...]] = []
         for layer, place in zip(self.layout.layers, self.layout.places, strict=True):
-            keys, values = (place.within(half).view(kernels.dtype) for half in (self.keys, self.values))
-            keys, values = kernels.page_views(keys, values, layer.kv_heads, layer.head_dim)
-            views.append(PagedKV(keys, values, self.tables[place.lane]))
+            pages = [place.within(buffer).view(kernels.dtype) for buffer in self.buffers]
+            table = self.tables[place.lane]
+            if isinstance(layer, LatentCache):
+                regions = pages[0].split_with_sizes([size * self.layout.page_size for size in layer.parts], 1)
+                parts = zip(regions, layer.parts, (False, False, True), strict=False)  # only index keys are scanned
+                rows = [kernels.row_view(region, size, scanned=scanned) for region, size, scanned in parts]
+                views.append(tuple(PagedRows(part, table) for part in rows))
+            else:
+                views.append(PagedKV(*kernels.page_views(pages[0], pages[1], layer.kv_heads, layer.head_dim), table))
         return views

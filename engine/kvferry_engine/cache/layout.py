@@ -1,7 +1,8 @@
 """Sorts a model's layers into groups, and lays the groups' pages over equal blocks.
 
-A block is a number of slots of keys and as many of values. A slot holds one page of one or more layers. A group's page
-takes one or more whole blocks, so any free block serves any group, and the split of memory follows demand.
+A block is a number of slots in each of a model's buffers: keys and values, or the one of latent attention. A slot holds
+one page of one or more layers. A group's page takes one or more whole blocks, so any free block serves any group, and
+the split of memory follows demand.
 """
 
 from __future__ import annotations
@@ -9,9 +10,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-from kvferry_protocol.reach import Reach
+from kvferry_protocol.reach import Full, Reach
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +28,34 @@ class LayerCache:
     reach: Reach
     kv_heads: int
     head_dim: int
+    buffers: ClassVar[int] = 2
+
+    @property
+    def width(self) -> int:
+        """The elements of one token in each buffer."""
+        return self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True, slots=True)
+class LatentCache:
+    """What a layer of latent attention stores. A page holds all its tokens' latents, then each other part likewise."""
+
+    latent: int
+    rotary: int
+    index_key: int  # 0 without an indexer
+    reach: ClassVar[Reach] = Full()
+    buffers: ClassVar[int] = 1
+
+    @property
+    def parts(self) -> list[int]:
+        return [size for size in (self.latent, self.rotary, self.index_key) if size]
+
+    @property
+    def width(self) -> int:
+        return sum(self.parts)
+
+
+Stored = LayerCache | LatentCache
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,23 +67,24 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where in a block one layer's keys lie, and likewise its values."""
+    """Where in a block one layer lies, which is the same in each buffer."""
 
     lane: int
     slot: int
     offset: int
     size: int
 
-    def within(self, half: Tensor) -> Tensor:
-        """The layer's `[blocks, size]` part of the `[slots, blocks, slot bytes]` that hold all keys, or all values."""
-        return half[self.slot, :, self.offset : self.offset + self.size]
+    def within(self, buffer: Tensor) -> Tensor:
+        """The layer's `[blocks, size]` part of a buffer of `[slots, blocks, slot bytes]`."""
+        return buffer[self.slot, :, self.offset : self.offset + self.size]
 
 
 class Layout:
-    def __init__(self, layers: Sequence[LayerCache], page_size: int, element_bytes: int) -> None:
+    def __init__(self, layers: Sequence[Stored], page_size: int, element_bytes: int) -> None:
         self.layers = list(layers)
         self.page_size = page_size
-        sizes = {kind: kind.kv_heads * page_size * kind.head_dim * element_bytes for kind in layers}
+        (self.buffers,) = {kind.buffers for kind in layers}  # no model mixes the two
+        sizes = {kind: kind.width * page_size * element_bytes for kind in layers}
         self.slot_bytes = math.lcm(*sizes.values())
         slots_needed = {kind: -(-layers.count(kind) * size // self.slot_bytes) for kind, size in sizes.items()}
         self.slots = max(
@@ -62,9 +92,9 @@ class Layout:
             for slots in range(1, max(slots_needed.values()) + 1)
             if all(-needed % slots <= needed * _MOST_PADDING for needed in slots_needed.values())
         )
-        self.block_bytes = 2 * self.slots * self.slot_bytes
+        self.block_bytes = self.buffers * self.slots * self.slot_bytes
 
-        groups: dict[LayerCache, Group] = {}
+        groups: dict[Stored, Group] = {}
         self.lanes = 0
         for kind, needed in slots_needed.items():
             groups[kind] = Group(kind.reach, -(-needed // self.slots), self.lanes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -30,6 +30,7 @@ class Attention:
     q_rope: Rope | None = None  # applied to the queries alone, besides `rope`
     shares: Attention | None = None  # the earlier layer whose KV this one reads, storing none of its own
     cache: PagedKV = field(init=False)  # set once the cache is sized
+    indexer: ClassVar[None] = None  # it attends to all within its reach
 
     @classmethod
     def load(

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from kvferry_engine.cache.layout import LayerCache
+from kvferry_engine.cache.layout import Stored
 from kvferry_engine.models.attention import Attention
-from kvferry_engine.models.layers import Norm
-from kvferry_engine.models.stream import Stream
+from kvferry_engine.models.latent import LatentAttention
+from kvferry_engine.models.layers import GatedMlp, Mixture, Norm
+from kvferry_engine.models.stream import NO_SINKS, Sinks, Stream
 from kvferry_engine.models.weights import Weights
-from kvferry_kernels.interface import Batch, PagedKV
+from kvferry_kernels.interface import Batch
+from kvferry_protocol.messages import CaptureKind
 
 Hook = Callable[[int], None]  # called with a layer's index in `stores`, before anything touches its cache
 
@@ -33,13 +35,13 @@ class Tail(NamedTuple):
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    attention: Attention
+    attention: Attention | LatentAttention
     mlp_norm: Norm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: GatedMlp | Mixture
 
     @staticmethod
     def load(
-        weights: Weights, config: PreTrainedConfig, attention: Attention, mlp: Callable[[Tensor], Tensor]
+        weights: Weights, config: PreTrainedConfig, attention: Attention | LatentAttention, mlp: GatedMlp | Mixture
     ) -> Layer:
         hidden, eps = config.hidden_size, config.rms_norm_eps
         before, after = (
@@ -47,13 +49,17 @@ class Layer:
         )
         return Layer(before, attention, after, mlp)
 
+    @property
+    def mixture(self) -> Mixture | None:
+        return self.mlp if isinstance(self.mlp, Mixture) else None
+
     def store(self, update: Tensor | None, stream: Stream) -> Tensor:
-        """The first half: add the last layer's `update` to the residual, write KV, and return the queries."""
+        """The first half: add the last layer's `update` to the residual, write KV, and return what to attend with."""
         return self.attention.store(stream.normed(self.attention_norm, update), stream)
 
     def finish(self, q: Tensor, stream: Stream) -> Tensor | None:
         """The second half. Returns what is still to be added to the residual."""
-        return self.mlp(stream.normed(self.mlp_norm, self.attention.read(q, stream)))
+        return self.mlp(stream.normed(self.mlp_norm, self.attention.read(q, stream)), stream)
 
 
 class Decoder:
@@ -71,11 +77,22 @@ class Decoder:
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
 
     @property
-    def stores(self) -> list[LayerCache]:
+    def stores(self) -> list[Stored]:
         return [attention.kind for attention in self._storing]
 
-    def bind(self, caches: Sequence[PagedKV]) -> None:
-        """Give each entry of `stores` its cache."""
+    @property
+    def capture_shapes(self) -> dict[CaptureKind, tuple[int, int]]:
+        """The layers and the width of a token's row, for each kind of choice that the model makes."""
+        shapes: dict[CaptureKind, tuple[int, int]] = {}
+        for layer in self._layers:
+            if layer.attention.indexer:
+                shapes["dsa_topk_indices"] = len(self._layers), layer.attention.indexer.top_k
+            if layer.mixture:
+                shapes["routed_experts"] = len(self._layers), layer.mixture.router.top_k
+        return shapes
+
+    def bind(self, caches: Sequence[Any]) -> None:
+        """Give each entry of `stores` its cache, from `Arena.layer_views`."""
         for attention, cache in zip(self._storing, caches, strict=True):
             attention.cache = cache
 
@@ -83,20 +100,25 @@ class Decoder:
         """Write the rows' KV. The result means nothing."""
         return self._store(self.begin(tokens, batch), before)
 
-    def logits(self, tokens: Tensor, batch: Batch, before: Hook, tail: Tail | None = None) -> Tensor:
-        """Write the rows' KV, and return the logits of the `tail`, or of every row."""
-        return self.project(self.hidden(tokens, batch, before, tail))
+    def logits(
+        self, tokens: Tensor, batch: Batch, before: Hook, tail: Tail | None = None, sinks: Sinks = NO_SINKS
+    ) -> Tensor:
+        """Write the rows' KV, and return the logits of the `tail`, or of every row. `sinks` need every row."""
+        return self.project(self.hidden(tokens, batch, before, tail, sinks))
 
-    def hidden(self, tokens: Tensor, batch: Batch, before: Hook, tail: Tail | None = None) -> Tensor:
+    def hidden(
+        self, tokens: Tensor, batch: Batch, before: Hook, tail: Tail | None = None, sinks: Sinks = NO_SINKS
+    ) -> Tensor:
         """Like `logits`, but short of the last product, whose result is many times larger."""
         stream = self.begin(tokens, batch)
+        stream.sinks = sinks
         q = self._store(stream, before)
         if tail:
             q = self.kernels.take_rows(q.flatten(1), tail.rows).view(-1, *q.shape[1:])
             stream = stream.narrowed(*tail)
-        update = self._layers[len(self._storing) - 1].finish(q, stream)
-        for layer in self._layers[len(self._storing) :]:
-            update = layer.finish(layer.store(update, stream), stream)
+        update = self._finish(len(self._storing) - 1, q, stream)
+        for index in range(len(self._storing), len(self._layers)):
+            update = self._finish(index, self._layers[index].store(update, stream), stream)
         return stream.normed(self._norm, update)
 
     def project(self, hidden: Tensor) -> Tensor:
@@ -112,7 +134,11 @@ class Decoder:
         before(0)
         q = self._layers[0].store(None, stream)
         for index in range(1, len(self._storing)):
-            update = self._layers[index - 1].finish(q, stream)
+            update = self._finish(index - 1, q, stream)
             before(index)
             q = self._layers[index].store(update, stream)
         return q
+
+    def _finish(self, index: int, q: Tensor, stream: Stream) -> Tensor | None:
+        stream.layer = index
+        return self._layers[index].finish(q, stream)

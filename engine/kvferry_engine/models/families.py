@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
-from kvferry_engine.models import gemma3, gemma4, gpt_oss, llama, llama4
+from kvferry_engine.models import deepseek, gemma3, gemma4, gpt_oss, llama, llama4
 from kvferry_engine.models.decoder import Decoder
 from kvferry_engine.models.reaches import check_patterns
 from kvferry_engine.models.weights import Weights
@@ -19,6 +19,8 @@ from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], Decoder]] = {
+    "deepseek_v3": deepseek.build,
+    "deepseek_v32": deepseek.build,
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
     "gemma4_unified_text": gemma4.build,
@@ -96,7 +98,12 @@ def row_values(config: PreTrainedConfig) -> int:
     inner = field("intermediate_size", "intermediate_size_mlp") * (1 + field("use_double_wide_mlp"))
     per_expert = config.hidden_size + 3 * (field("moe_intermediate_size") or config.intermediate_size)
     layer_inputs = config.num_hidden_layers * field("hidden_size_per_layer_input")
-    return 12 * config.hidden_size + 3 * inner + experts * per_expert + 4 * layer_inputs
+    shared = 3 * field("n_shared_experts") * field("moe_intermediate_size")
+    # In latent attention, each head's query and its result are both as wide as the latent.
+    latent_head = 2 * field("kv_lora_rank") + field("qk_head_dim") + field("v_head_dim")
+    indexer = field("index_n_heads") * (field("index_head_dim") + 1) + field("index_topk")
+    latent = config.num_attention_heads * latent_head + 2 * field("q_lora_rank") + indexer
+    return 12 * config.hidden_size + 3 * inner + experts * per_expert + shared + 4 * layer_inputs + latent
 
 
 def _check_supported(model_type: object, supported: list[str]) -> None:

@@ -34,7 +34,7 @@ class GemmaLayer(Layer):
     after_mlp: Norm
 
     def finish(self, q: Tensor, stream: Stream) -> Tensor | None:
-        return self.after_mlp(self.mlp(self.mlp_input(q, stream)))
+        return self.after_mlp(self.mlp(self.mlp_input(q, stream), stream))
 
     def mlp_input(self, q: Tensor, stream: Stream) -> Tensor:
         return stream.normed(self.mlp_norm, self.after_attention(self.attention.read(q, stream)))

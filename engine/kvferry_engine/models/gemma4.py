@@ -38,10 +38,10 @@ class _ExpertBlock:
             activation_named(config.hidden_activation),
         )
         router = Router(config.top_k_experts, "softmax", weights.vector("router.per_expert_scale", count))
-        self._mixture = Mixture(kernels, weights.linear(hidden, {"router.proj": count}), router, experts)
+        self.mixture = Mixture(weights.linear(hidden, {"router.proj": count}), router, experts)
 
     def __call__(self, mlp_output: Tensor, stream: Stream) -> Tensor:
-        routed = self._mixture(self._before(stream.residual), self._router_norm(stream.residual))
+        routed = self.mixture(self._before(stream.residual), stream, self._router_norm(stream.residual))
         return stream.kernels.add(self._after_mlp(mlp_output), self._after(routed))
 
 
@@ -69,8 +69,12 @@ class _Layer(GemmaLayer):
     layer_input: _LayerInput | None
     scalar: float
 
+    @property
+    def mixture(self) -> Mixture | None:
+        return self.experts.mixture if self.experts else None
+
     def finish(self, q: Tensor, stream: Stream) -> None:
-        update = self.mlp(self.mlp_input(q, stream))
+        update = self.mlp(self.mlp_input(q, stream), stream)
         update = self.after_mlp(self.experts(update, stream) if self.experts else update)
         if self.layer_input:
             stream.residual = stream.kernels.add(stream.residual, update)

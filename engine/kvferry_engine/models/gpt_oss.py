@@ -41,4 +41,4 @@ def _mixture(weights: Weights, config: PreTrainedConfig) -> Mixture:
         ClampedSwiglu(getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)),
     )
     scorer = weights.linear(hidden, {"router": count}, bias=True)
-    return Mixture(weights.kernels, scorer, Router(config.num_experts_per_tok, "softmax"), experts)
+    return Mixture(scorer, Router(config.num_experts_per_tok, "softmax"), experts)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from kvferry_engine.models.stream import Stream
 from kvferry_engine.models.weights import Weights
 from kvferry_kernels.interface import Activation, Experts, Kernels, Router
 from kvferry_protocol.errors import SetupError
@@ -41,24 +42,30 @@ class Norm:
 
 class GatedMlp:
     def __init__(self, weights: Weights, hidden: int, inner: int, activation: str, *, bias: bool = False) -> None:
-        self._kernels, self._activation, self._inner = weights.kernels, activation_named(activation), inner
+        self._activation, self._inner = activation_named(activation), inner
         self._gate_up = weights.linear(hidden, {"gate_proj": inner, "up_proj": inner}, bias=bias)
         self._down = weights.linear(inner, {"down_proj": hidden}, bias=bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self._kernels.linear(x, self._gate_up).split_with_sizes((self._inner, self._inner), 1)
-        return self._kernels.linear(self._kernels.gated(gate, up, self._activation), self._down)
+    def __call__(self, x: Tensor, stream: Stream) -> Tensor:
+        kernels = stream.kernels
+        gate, up = kernels.linear(x, self._gate_up).split_with_sizes((self._inner, self._inner), 1)
+        return kernels.linear(kernels.gated(gate, up, self._activation), self._down)
 
 
 @dataclass(frozen=True, slots=True)
 class Mixture:
     """A mixture of experts."""
 
-    kernels: Kernels[Any]
     scorer: Any  # the matrix that gives each expert's logit
     router: Router
     experts: Experts[Any]
+    shared: GatedMlp | None = None  # an expert that every row takes
+    wide_logits: bool = False  # the model was trained to route by float32 logits
 
-    def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
-        logits = self.kernels.linear(x if routed_by is None else routed_by, self.scorer)
-        return self.kernels.experts(x, self.experts, *self.kernels.route(logits, self.router))
+    def __call__(self, x: Tensor, stream: Stream, routed_by: Tensor | None = None) -> Tensor:
+        kernels = stream.kernels
+        score = kernels.wide_linear if self.wide_logits else kernels.linear
+        chosen, shares = kernels.route(score(x if routed_by is None else routed_by, self.scorer), self.router)
+        stream.capture("routed_experts", chosen)
+        routed = kernels.experts(x, self.experts, chosen, shares)
+        return kernels.add(self.shared(x, stream), routed) if self.shared else routed

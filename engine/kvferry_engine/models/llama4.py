@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedConfig
 
 from kvferry_engine.models.attention import Attention
@@ -45,7 +43,7 @@ def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
     return Decoder(weights, config, [layer(index, reach) for index, reach in enumerate(layer_reaches(config))])
 
 
-def _mixture(weights: Weights, config: PreTrainedConfig) -> Callable[[Tensor], Tensor]:
+def _mixture(weights: Weights, config: PreTrainedConfig) -> Mixture:
     kernels, count, hidden, inner = (
         weights.kernels,
         config.num_local_experts,
@@ -58,8 +56,6 @@ def _mixture(weights: Weights, config: PreTrainedConfig) -> Callable[[Tensor], T
         activation_named(config.hidden_act),
         shares_scale_input=True,
     )
-    routed = Mixture(
-        kernels, weights.linear(hidden, {"router": count}), Router(config.num_experts_per_tok, "sigmoid"), experts
-    )
+    router = Router(config.num_experts_per_tok, "sigmoid")
     shared = GatedMlp(weights / "shared_expert", hidden, inner, config.hidden_act)
-    return lambda x: kernels.add(shared(x), routed(x))
+    return Mixture(weights.linear(hidden, {"router": count}), router, experts, shared)

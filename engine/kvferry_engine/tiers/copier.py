@@ -14,7 +14,7 @@ from kvferry_engine.cache.arena import Arena
 from kvferry_engine.cache.layout import Place
 from kvferry_engine.cache.pool import Page
 from kvferry_kernels.devices import Device
-from kvferry_kernels.hicache import LayerTable, copy_all_layers, copy_one_layer
+from kvferry_kernels.hicache import LayerTable, copy_all_layers, copy_all_layers_mla, copy_one_layer, copy_one_layer_mla
 
 # Its result, called on the thread that launches steps, makes the work queued next wait for one layer's copy.
 Gate = Future[Callable[[], None]]
@@ -23,10 +23,9 @@ Gate = Future[Callable[[], None]]
 class Copier:
     def __init__(self, arena: Arena, slab: Tensor, device: Device) -> None:
         self._layout, self._device = arena.layout, device
-        halves = slab.view(-1, arena.layout.slots, 2, arena.layout.slot_bytes).permute(2, 1, 0, 3)
-        self._halves = [arena.keys, arena.values, *halves]  # each [slots, blocks, slot bytes]
-        self._cache = [LayerTable(half.unbind()) for half in (arena.keys, arena.values)]
-        self._host = [LayerTable(half.unbind()) for half in halves]
+        blocks = slab.view(-1, arena.layout.slots, arena.layout.buffers, arena.layout.slot_bytes)
+        self._sides = arena.buffers, blocks.permute(2, 1, 0, 3).unbind()  # each buffer is [slots, blocks, slot bytes]
+        self._cache, self._host = ([LayerTable(buffer.unbind()) for buffer in side] for side in self._sides)
         self._thread = ThreadPoolExecutor(1, "copy")
         # These compile the kernels now, while no block is in use.
         blank = [Page(group, list(range(entry.blocks))) for group, entry in enumerate(self._layout.groups)]
@@ -56,6 +55,10 @@ class Copier:
         self.last = self._thread.submit(self._device.finish_aside)
         return gates
 
+    def in_turn(self, work: Callable[[], None]) -> None:
+        """Write to the slab from the host, in order with the copies."""
+        self.last = self._thread.submit(work)
+
     async def settle(self) -> None:
         """Wait for all that was asked so far."""
         if not self.last.done():
@@ -71,12 +74,18 @@ class Copier:
             [list(chain.from_iterable(page.blocks for page in pages)) for pages in (targets, sources)]
         )
         with self._device.aside():
-            copy_all_layers(dst[0], dst[1], dst_indices, src[0], src[1], src_indices)
+            if self._layout.buffers == 1:
+                copy_all_layers_mla(dst[0], dst_indices, src[0], src_indices)
+            else:
+                copy_all_layers(dst[0], dst[1], dst_indices, src[0], src[1], src_indices)
         self._device.finish_aside()
 
     def _copy_layer(self, place: Place, indices: Tensor) -> Callable[[], None]:
-        k_dst, v_dst, k_src, v_src = (place.within(half) for half in self._halves)
+        dst, src = ([place.within(buffer) for buffer in side] for side in self._sides)
         with self._device.aside():
             dst_indices, src_indices = self._device.upload(indices)
-            copy_one_layer(k_dst, v_dst, dst_indices, k_src, v_src, src_indices)
+            if self._layout.buffers == 1:
+                copy_one_layer_mla(dst[0], dst_indices, src[0], src_indices)
+            else:
+                copy_one_layer(dst[0], dst[1], dst_indices, src[0], src[1], src_indices)
             return self._device.mark()
