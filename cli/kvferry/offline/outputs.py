@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 @dataclass(slots=True)
@@ -32,6 +35,9 @@ class CompletionOutput:
     cumulative_logprob: float | None
     reasoning: str | None
     tool_calls: list[ToolCall]
+    # [rows, layers, width] from `captures_start`, if asked for. Arrays have no truth value, so == leaves them out.
+    dsa_topk_indices: NDArray[np.int32] | None = field(default=None, compare=False)
+    routed_experts: NDArray[np.int32] | None = field(default=None, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:

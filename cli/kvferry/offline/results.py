@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from kvferry.offline.options import Ask
 from kvferry.offline.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from kvferry_gateway.answers import Answer, Delta
@@ -32,9 +34,12 @@ def _choice(ask: Ask, choice: Delta, echoed: int, spellings: Spellings) -> Compl
         total = sum(score.logprob for _, score, _ in entries if score)
     calls = [ToolCall(call.id or "", call.name or "", call.arguments) for call in choice.calls]
     assert choice.finish_reason is not None
-    return CompletionOutput(
+    output = CompletionOutput(
         choice.index, text, choice.tokens, choice.finish_reason, logprobs, total, choice.reasoning or None, calls
     )
+    for capture in choice.captures:  # joined as a bytearray, so that the array can be written to
+        setattr(output, capture.kind, np.frombuffer(bytearray().join(capture.parts), "<i4").reshape(capture.shape))
+    return output
 
 
 def _ranked(token: int, score: Score, count: int, spellings: Spellings) -> dict[int, Logprob]:

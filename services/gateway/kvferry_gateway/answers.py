@@ -7,23 +7,26 @@ worker as soon as it has a token, since the prompt's pages are then there.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvferry_gateway.access import subdivide
+from kvferry_gateway.capture_json import base64_bytes
+from kvferry_gateway.captures import row_bytes, row_shapes
 from kvferry_gateway.choices import Choice, Echo
 from kvferry_gateway.deltas import Delta, Usage, join
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.fleet import Fleet
-from kvferry_gateway.generation import Generation
+from kvferry_gateway.generation import Generation, Made
 from kvferry_gateway.metrics import Metrics
 from kvferry_gateway.model_text import ModelText
 from kvferry_gateway.requests import Body, Prompt
 from kvferry_gateway.routing import Disaggregate
 from kvferry_gateway.sampling import first_sampling, later_sampling
-from kvferry_protocol.messages import Announce, Sampling
+from kvferry_protocol.messages import Announce, CaptureKind, Sampling
+from kvferry_protocol.sizes import format_size
 
 __all__ = ["Answer", "Delta", "Service", "Usage", "join"]
 
@@ -49,9 +52,12 @@ class Service:
             message = f"the model {name[:200]!r} does not exist; this service has {self.model!r}"
             raise ApiError(message, status=404, code="model_not_found", param="model")
 
-    async def limits(self) -> Announce:
-        """Those of the decode worker with the longest context."""
-        return max((worker.announce for worker in await self.fleet.decoders()), key=lambda a: a.max_model_len)
+    async def limits(self, captures: Collection[CaptureKind] = ()) -> Announce:
+        """Those of the decode worker with the longest context, among those that return `captures` if any does."""
+        workers = await self.fleet.decoders()
+        if captures:
+            workers = self.fleet.able("decode", captures=captures) or workers
+        return max((worker.announce for worker in workers), key=lambda announce: announce.max_model_len)
 
 
 class _Prepared(NamedTuple):
@@ -63,14 +69,31 @@ class _Prepared(NamedTuple):
 class Answer:
     """Call `start`, then `next` until `done`, and `close` whatever happens. The first two raise `ApiError`."""
 
-    def __init__(self, service: Service, body: Body, request_id: str, salt: bytes, *, inline: bool = False) -> None:
-        """`salt` is the tenant's. An `inline` body is small enough to be tokenized on the event loop."""
+    def __init__(
+        self,
+        service: Service,
+        body: Body,
+        request_id: str,
+        salt: bytes,
+        *,
+        inline: bool = False,
+        max_whole_bytes: int | None = None,
+    ) -> None:
+        """`salt` is the tenant's. An `inline` body is small enough to be tokenized on the event loop.
+
+        Unless it is streamed, a request whose captures could pass `max_whole_bytes` of base64 is refused.
+        """
         self.service, self.body, self.request_id = service, body, request_id
         self.prompts: list[list[int]] = []
         self.prompt_texts: list[str | None] = []  # None for one that came as token ids
         self.done = False
         self._salt = subdivide(salt, body.cache_salt)
         self._inline = inline
+        self._max_whole_bytes = None if body.stream else max_whole_bytes
+        self.captures = body.captures
+        # What tells workers that rows have been passed on: for those not yet returned, and for those last returned.
+        self._receipts: list[Callable[[], None]] = []
+        self._due: list[Callable[[], None]] = []
         self._prepared: list[_Prepared] = []
         self._firsts: list[Generation] = []  # one for each prompt
         self._generations: list[Generation] = []
@@ -108,7 +131,7 @@ class Answer:
         service = self.service
         service.check_model(self.body.model)
         if not self._prepared:
-            limits = await service.limits()
+            limits = await service.limits(self.captures)
             if self._inline:
                 self.prepare(limits)
             else:
@@ -123,14 +146,20 @@ class Answer:
         await self._spawn_in_turn(map(self._lead, range(len(self.prompts))))
 
     async def next(self) -> list[Delta]:
-        """All that was made since the last call, with at most one delta for each choice."""
+        """All that was made since the last call, with at most one delta for each choice.
+
+        Calling it says that the last call's rows have been passed on, so a slow reader pauses its workers.
+        """
+        while self._due:
+            self._due.pop()()
         if not self._tasks:
             generation = self._firsts[0]
             made = await generation.next()
             if generation.prompt_scores is not None:
                 self._score_prompt(0)
-            delta = self._choices[0].take(*made)
+            delta = self._take(generation, self._choices[0], made)
             self.done, self._usage = delta.finish_reason is not None, None
+            self._due, self._receipts = self._receipts, self._due
             return [delta]
         while not self._ready:
             if self._failure:
@@ -139,6 +168,7 @@ class Answer:
             await self._changed.wait()
         deltas, self._ready = join(self._ready), []
         self.done, self._usage = not self._unfinished, None
+        self._due, self._receipts = self._receipts, self._due
         return deltas
 
     def close(self) -> None:
@@ -151,6 +181,7 @@ class Answer:
     def prepare(self, limits: Announce) -> None:
         """Check, render and tokenize, on any thread. `start` does it unless it has been done."""
         body, text = self.body, self.service.text
+        sizes = list(map(row_bytes, row_shapes(limits, self.captures).values()))
         prepared, tokens, characters = [], 0, 0
         for prompt in body.prompts(text, limits.max_model_len):
             sampling = first_sampling(body, prompt, text, limits.max_model_len, limits.vocab_size)
@@ -163,9 +194,24 @@ class Answer:
                     param=body.prompt_field,
                 )
             prepared.append(_Prepared(prompt, sampling, Echo(text, body, prompt) if body.echo else None))
+        if sizes:
+            self._check_size(prepared, sizes)
         self._prepared = prepared
         self.prompts = [each.prompt.tokens for each in prepared]
         self.prompt_texts = [each.prompt.text for each in prepared]
+
+    def _check_size(self, prepared: list[_Prepared], row_sizes: list[int]) -> None:
+        body, limit = self.body, self._max_whole_bytes
+        lengths = (len(each.prompt.tokens) + each.sampling.max_tokens - (body.asked_tokens == 0) for each in prepared)
+        counts = (max(length - 1 - body.captures_start, 0) for length in lengths)
+        most = body.n * sum(base64_bytes(rows * size) for rows in counts for size in row_sizes)
+        if limit is not None and most > limit:
+            raise ApiError(
+                f"this reply could hold {format_size(most)} of {' and '.join(self.captures)}, and one that is not "
+                f"streamed may hold {format_size(limit)}; set stream to true, lower max_tokens or raise captures_start",
+                code="reply_too_large",
+                param="stream",
+            )
 
     def _add(self, place: int, number: int) -> tuple[Generation, Choice]:
         """Choice `number` of the prompt at `place`."""
@@ -174,11 +220,32 @@ class Answer:
         sampling = later_sampling(sampling, number) if number else sampling
         open_ended = body.asked_tokens is None
         generation = Generation(
-            service.fleet, service.policy, self.request_id, prompt.tokens, self._salt, sampling, open_ended
+            service.fleet,
+            service.policy,
+            self.request_id,
+            prompt.tokens,
+            self._salt,
+            sampling,
+            open_ended,
+            self.captures,
         )
         self._generations.append(generation)
         self._choices.append(Choice(place * body.n + number, service.text, body, prompt, echo))
         return generation, self._choices[-1]
+
+    def _take(self, generation: Generation, choice: Choice, made: Made) -> Delta:
+        if not self.captures:
+            return choice.take(*made)
+        tokens, _, finish_reason = made
+        delta = choice.take(*made) if tokens or finish_reason else Delta(choice.index, "", [])
+        delta.captures, receipt = generation.rows(choice.tokens, last=delta.finish_reason is not None)
+        self._receipts.append(receipt)
+        return delta
+
+    def _offer(self, delta: Delta) -> Delta:
+        self._ready.append(delta)
+        self._changed.set()
+        return delta
 
     def _score_prompt(self, place: int) -> None:
         first, echo = self._firsts[place], self._prepared[place].echo
@@ -188,23 +255,20 @@ class Answer:
 
     async def _lead(self, place: int) -> None:
         first, choice = self._firsts[place], self._choices[place]
-        made = await first.next()
+        while not any(made := await first.next()):  # the prompt's rows
+            self._offer(self._take(first, choice, made))
         self._score_prompt(place)
         for number in range(1, self.body.n):
             self._spawn(self._follow(first, *self._add(place, number)))
-        await self._relay(first, choice, choice.take(*made))
+        await self._relay(first, choice, made)
 
     async def _follow(self, first: Generation, generation: Generation, choice: Choice) -> None:
         await generation.start(beside=first)
-        await self._relay(generation, choice, choice.take(*await generation.next()))
+        await self._relay(generation, choice, await generation.next())
 
-    async def _relay(self, generation: Generation, choice: Choice, delta: Delta) -> None:
-        while True:
-            self._ready.append(delta)
-            self._changed.set()
-            if delta.finish_reason:
-                break
-            delta = choice.take(*await generation.next())
+    async def _relay(self, generation: Generation, choice: Choice, made: Made) -> None:
+        while not self._offer(self._take(generation, choice, made)).finish_reason:
+            made = await generation.next()
         self._unfinished -= 1
         generation.close()
 

@@ -47,7 +47,7 @@ class Echo:
 class Choice:
     def __init__(self, index: int, text: ModelText, body: Body, prompt: Prompt, echo: Echo | None) -> None:
         self.tokens = self.reasoning_tokens = 0
-        self._index = index
+        self.index = index
         self._spellings = text.spellings
         self._parser = prompt.turn.parser() if prompt.turn else None
         hidden = text.special_ids if body.skip_special_tokens else frozenset()
@@ -69,11 +69,11 @@ class Choice:
         if self._plain:
             piece = self._detokenizer.feed(tokens, finish_reason)
             self.tokens += len(piece.tokens)
-            return Delta(self._index, piece.text, piece.tokens, piece.finish_reason)
+            return Delta(self.index, piece.text, piece.tokens, piece.finish_reason)
         parts = []
         if echo := self._echo:
             self._echo = None
-            parts.append(Delta(self._index, echo.text, [], logprobs=echo.logprobs))
+            parts.append(Delta(self.index, echo.text, [], logprobs=echo.logprobs))
             if self._echo_only:
                 tokens, finish_reason = [], "length"
         for place in range(len(tokens) or 1):
@@ -85,7 +85,7 @@ class Choice:
 
     def _take_one(self, tokens: list[int], scores: list[Score], finish_reason: FinishReason | None) -> Delta:
         piece, offset = _place(self._detokenizer, self._spellings, tokens, finish_reason)
-        delta = Delta(self._index, piece.text, tokens, piece.finish_reason)
+        delta = Delta(self.index, piece.text, tokens, piece.finish_reason)
         self.tokens += len(tokens)
         if tokens and scores:
             delta.logprobs = [Logprob(tokens[0], scores[0], self._start + offset)]

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvferry_gateway.access import Tenant, error_response
 from kvferry_gateway.answers import Answer, Delta, Service, join
+from kvferry_gateway.capture_json import MAX_WHOLE_BYTES, PIECE_BYTES, fill_gaps, in_pieces
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.replies import Reply
 from kvferry_gateway.requests import EndpointBody, parse
@@ -78,8 +79,8 @@ class _Exchange:
         try:
             data = await read_body(self._scope, self._receive)
             request = parse(self._endpoint.body_type, data)
-            inline = len(data) <= INLINE_BODY_BYTES
-            answer = Answer(self._service, request.as_body(), self._id, self._tenant.salt, inline=inline)
+            body, salt, inline = request.as_body(), self._tenant.salt, len(data) <= INLINE_BODY_BYTES
+            answer = Answer(self._service, body, self._id, salt, inline=inline, max_whole_bytes=MAX_WHOLE_BYTES)
             self._reply = self._endpoint.reply_type(answer, request)
             await self._answer_unless_hung_up(answer)
         except ApiError as error:
@@ -133,6 +134,8 @@ class _Exchange:
             self._ending = True
             events = await self._write(self._events, last) + self._reply.ending()
             await self._send({"type": "http.response.body", "body": events})
+        elif answer.captures:
+            await self._send_captures(await self._write(self._reply.whole, last), last)
         else:
             document = await self._write(self._reply.whole, last)
             await Response(document, media_type="application/json")(self._scope, self._receive, self._send)
@@ -149,11 +152,34 @@ class _Exchange:
         scored = answer.body.alternatives is not None
         while True:
             deltas = self._count(await answer.next())
+            if answer.captures:
+                await self._stream_captures(deltas)
+                deltas = []
             if answer.done:
                 return deltas
             if events := await self._write(self._events, deltas) if scored else self._events(deltas):
                 self._spoke = True
                 await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def _stream_captures(self, deltas: list[Delta]) -> None:
+        """A `send` waits while the client's socket is full, but otherwise gives other streams no turn."""
+        unbroken_bytes = 0
+        for piece in (piece for delta in deltas for piece in in_pieces(delta)):
+            if unbroken_bytes >= PIECE_BYTES:
+                await asyncio.sleep(0)
+                unbroken_bytes = 0
+            events, self._spoke = await self._write(self._events, [piece]), True
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+            unbroken_bytes += len(events)
+
+    async def _send_captures(self, document: bytes, choices: list[Delta]) -> None:
+        size, pieces = fill_gaps(document, choices)
+        headers = (b"content-type", b"application/json"), (b"content-length", b"%d" % size)
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        for piece in pieces:
+            await asyncio.sleep(0)
+            size -= len(piece)
+            await self._send({"type": "http.response.body", "body": piece, "more_body": size > 0})
 
     async def _gather(self, answer: Answer) -> list[Delta]:
         deltas = []
@@ -180,10 +206,12 @@ class _Exchange:
     def _count(self, deltas: list[Delta]) -> list[Delta]:
         """Tokens that come in one delta share the wait for it."""
         metrics, now, times = self._service.metrics, time.monotonic(), self._token_times
-        if not times:
-            self._first_token_seconds = now - self._arrival
-            metrics.first_token.add(self._first_token_seconds)
         for delta in deltas:
+            if not (delta.tokens or delta.finish_reason):
+                continue  # rows alone
+            if not times:
+                self._first_token_seconds = now - self._arrival
+                metrics.first_token.add(self._first_token_seconds)
             if delta.tokens and delta.index in times:
                 metrics.between_tokens.add(now - times[delta.index], len(delta.tokens))
             times[delta.index] = now

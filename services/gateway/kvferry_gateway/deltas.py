@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from kvferry_gateway.captures import Capture, join_captures
 from kvferry_gateway.formats import CallDelta
 from kvferry_gateway.logprobs import Logprob
 
@@ -24,6 +25,7 @@ class Delta(msgspec.Struct, gc=False):
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
     logprobs: Sequence[Logprob] = ()  # one for each token, if they were asked for
+    captures: Sequence[Capture] = ()  # at most one of each kind; a prompt's come in deltas that have nothing else
 
 
 class Usage(NamedTuple):
@@ -46,9 +48,11 @@ class Usage(NamedTuple):
 
 def join(deltas: Iterable[Delta]) -> list[Delta]:
     """One delta for each choice, in order of index, with one `CallDelta` for each call."""
-    choices = defaultdict(list)
+    choices, captured = defaultdict(list), False
     for delta in deltas:
         choices[delta.index].append(delta)
+        if delta.captures:
+            captured = True
     return [
         Delta(
             index,
@@ -58,6 +62,7 @@ def join(deltas: Iterable[Delta]) -> list[Delta]:
             "".join([part.reasoning for part in parts]),
             _join_calls(call for part in parts for call in part.calls),
             [logprob for part in parts for logprob in part.logprobs],
+            join_captures(capture for part in parts for capture in part.captures) if captured else (),
         )
         for index, parts in sorted(choices.items())
     ]

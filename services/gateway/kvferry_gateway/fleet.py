@@ -9,9 +9,10 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from urllib.parse import urlsplit
 
+from kvferry_gateway.captures import offers
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.router import Policy, Router
 from kvferry_gateway.worker import Worker
@@ -19,7 +20,7 @@ from kvferry_protocol import wire
 from kvferry_protocol.directory import Follower
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
-from kvferry_protocol.messages import Announce, FromWorker
+from kvferry_protocol.messages import Announce, CaptureKind, FromWorker
 from kvferry_protocol.settings import Role
 
 RESOLVE_SECONDS = 1.0
@@ -74,7 +75,9 @@ class Fleet:
         assert isinstance(announce, Announce)
         await self._use(connection, announce, _HERE)
 
-    def able(self, role: Role, tokens: int = 0, fingerprint: str | None = None) -> list[Worker]:
+    def able(
+        self, role: Role, tokens: int = 0, fingerprint: str | None = None, captures: Collection[CaptureKind] = ()
+    ) -> list[Worker]:
         """The workers that could take a request of `tokens` tokens."""
         workers = [
             worker
@@ -82,16 +85,19 @@ class Fleet:
             if worker.announce.role == role
             and worker.announce.max_model_len >= tokens
             and fingerprint in (None, worker.announce.fingerprint)
+            and (not captures or offers(worker.announce, captures))
         ]
         return [worker for worker in workers if self.lists(worker)] or workers
 
-    async def decoders(self, tokens: int = 0, fingerprint: str | None = None) -> list[Worker]:
+    async def decoders(
+        self, tokens: int = 0, fingerprint: str | None = None, captures: Collection[CaptureKind] = ()
+    ) -> list[Worker]:
         """Like `able`, but waits a while for a decode worker if there is none."""
-        if workers := self.able("decode", tokens, fingerprint):
+        if workers := self.able("decode", tokens, fingerprint, captures):
             return workers
         try:
             async with asyncio.timeout(WORKER_WAIT_SECONDS):
-                while not (workers := self.able("decode", tokens, fingerprint)):
+                while not (workers := self.able("decode", tokens, fingerprint, captures)):
                     self._joined.clear()
                     await self._joined.wait()
         except TimeoutError:

@@ -11,9 +11,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
+from kvferry_gateway.captures import Capture, Cursor
 from kvferry_gateway.errors import ApiError, too_long
 from kvferry_gateway.fleet import Fleet
 from kvferry_gateway.router import Member, Route
@@ -21,10 +24,12 @@ from kvferry_gateway.routing import Disaggregate
 from kvferry_gateway.worker import Job, Worker
 from kvferry_protocol.keys import page_keys, root_key
 from kvferry_protocol.logs import log
-from kvferry_protocol.messages import Fill, FinishReason, Generate, Sampling, Score, Source
+from kvferry_protocol.messages import CaptureKind, Fill, FinishReason, Generate, Sampling, Score, Source
 
 ACCEPT_SECONDS = 3.0
 MAX_ATTEMPTS = 3  # a request that itself kills workers must not take the whole fleet down
+
+Made = tuple[list[int], list[Score], FinishReason | None]
 
 
 class Generation:
@@ -39,6 +44,7 @@ class Generation:
         salt: bytes,
         sampling: Sampling,
         open_ended: bool,
+        captures: dict[CaptureKind, int],
     ) -> None:
         """An `open_ended` request named no length, so its answer may end at its worker's limit."""
         self._open_ended = open_ended
@@ -51,6 +57,7 @@ class Generation:
         self._tokens = list(prompt)
         self._salt = salt
         self._sampling = sampling
+        self._cursor = Cursor(captures)
         self._fingerprint: str | None = None
         self._keys: dict[str, list[bytes]] = {}  # by fingerprint
         self._jobs: list[Job] = []
@@ -77,8 +84,11 @@ class Generation:
                 return
             self._raise_if_refused(job)
 
-    async def next(self) -> tuple[list[int], list[Score], FinishReason | None]:
-        """Every token made since the last call, so a slow reader gets fewer and larger pieces."""
+    async def next(self) -> Made:
+        """Every token made since the last call, so a slow reader gets fewer and larger pieces.
+
+        With captures, follow each call with `rows`. It may then give no token: a prompt's rows cannot wait for one.
+        """
         while True:
             job = self._decode
             assert job is not None
@@ -92,12 +102,21 @@ class Generation:
                     self._fill.worker.cancel(self._fill)
                     self._fill = None
                 return tokens, scores, job.finish_reason
+            if job.rows and any(rows.start < len(self._tokens) - 1 for rows in job.rows):
+                return [], [], None
             if job.lost or job.refusal:
                 self._raise_if_refused(job)
                 log.warning("request %s lost its decode worker %s", self._request_id, job.worker.announce.worker_id)
                 await self.start()
             else:
                 await job.change()
+
+    def rows(self, answered: int, *, last: bool) -> tuple[list[Capture], Callable[[], None]]:
+        """The new rows of a choice that has kept `answered` tokens, and what to call once they have been passed on."""
+        job = self._decode
+        assert job is not None
+        captures = self._cursor.release(job.rows, job.worker.announce, self._prompt_tokens + answered - 1, last=last)
+        return captures, partial(job.worker.passed_on, job, sum(capture.size for capture in captures))
 
     def close(self) -> None:
         self._cancel_jobs()
@@ -108,11 +127,11 @@ class Generation:
         self._closed = True
 
     async def _dispatch(self, beside: Generation | None) -> Job:
-        tokens = self._tokens
+        tokens, captures = self._tokens, dict(self._cursor.starts)
         total_tokens = self._prompt_tokens + self._sampling.max_tokens
         route = self._route_beside(beside) if beside else None
         while not (route := route or self._route(self._needed_tokens(total_tokens) - len(tokens))):
-            await self._fleet.decoders(self._needed_tokens(total_tokens), self._fingerprint)
+            await self._fleet.decoders(self._needed_tokens(total_tokens), self._fingerprint, captures)
         self._fingerprint = route.decode.announce.fingerprint
         router = self._fleet.routers[self._fingerprint]
         answering, filling = router.book(route, self._keys[self._fingerprint], len(tokens))
@@ -127,11 +146,12 @@ class Generation:
         if filling:
             self._fill = self._worker(filling.member).open(job_id, filling)
             self._jobs.append(self._fill)
-            source = await self._ask_prefill(self._fill, holder)
+            source = await self._ask_prefill(self._fill, holder, captures)
             if not source and route.source is not route.decode:
                 source = holder
         sampling = msgspec.structs.replace(self._sampling, max_tokens=total_tokens - len(tokens))
-        job.worker.send(Generate(job_id, tokens, self._salt, sampling, source, len(tokens) - self._prompt_tokens))
+        answered = len(tokens) - self._prompt_tokens
+        job.worker.send(Generate(job_id, tokens, self._salt, sampling, source, answered, captures))
         names = (member.announce.worker_id if member else "none" for member in route[:3])
         log.debug("request %s goes to decode %s, prefill %s, holder %s", self._request_id, *names)
         return job
@@ -140,15 +160,17 @@ class Generation:
         """The context that a decode worker must have. Limits that come from free memory differ a little."""
         if not self._open_ended:
             return total_tokens
-        longest = max((w.announce.max_model_len for w in self._fleet.able("decode", 0, self._fingerprint)), default=0)
+        workers = self._fleet.able("decode", 0, self._fingerprint, self._cursor.starts)
+        longest = max((worker.announce.max_model_len for worker in workers), default=0)
         return max(min(total_tokens, longest * 9 // 10), len(self._tokens) + 1)
 
     def _route(self, max_tokens: int) -> Route | None:
         # No page holds logits, so a prompt that is to be scored gains nothing from prefill or from any cache.
         scored = self._sampling.prompt_logprobs is not None
         policy = "never" if scored else self._policy
+        tokens, captures = len(self._tokens), self._cursor.starts
         routes = [
-            router.route(self._keys_for(fingerprint, router.page_size), len(self._tokens), max_tokens, policy)
+            router.route(self._keys_for(fingerprint, router.page_size), tokens, max_tokens, policy, captures)
             for fingerprint, router in self._fleet.routers.items()
             if self._fingerprint in (None, fingerprint)
         ]
@@ -171,8 +193,8 @@ class Generation:
     def _worker(self, member: Member) -> Worker:
         return self._fleet.workers[member.announce.worker_id]
 
-    async def _ask_prefill(self, job: Job, holder: Source | None) -> Source | None:
-        job.worker.send(Fill(job.id, self._tokens[:-1], self._salt, holder))
+    async def _ask_prefill(self, job: Job, holder: Source | None, captures: dict[CaptureKind, int]) -> Source | None:
+        job.worker.send(Fill(job.id, self._tokens[:-1], self._salt, holder, captures))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(ACCEPT_SECONDS):
                 if await job.answered():

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from msgspec.json import encode
 
 from kvferry_gateway.answers import Answer, Delta
+from kvferry_gateway.capture_json import capture_field
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.formats import CallDelta
 from kvferry_gateway.logprobs import chat_logprobs, completion_logprobs
@@ -67,7 +68,7 @@ class _ChoicesReply(Reply):
         self._scored = body.alternatives is not None
         self._include_usage = body.stream_options.include_usage
         self._running_usage = self._include_usage and body.stream_options.continuous_usage_stats
-        self._plain = not (self._token_ids or self._scored or self._running_usage)
+        self._plain = not (self._token_ids or self._scored or self._running_usage or answer.captures)
         # Nearly every event differs from its choice's last only in its text, so the rest is encoded once.
         self._frames: dict[int, tuple[bytes, bytes]] = {}
 
@@ -112,6 +113,8 @@ class _ChoicesReply(Reply):
             choice["token_ids"] = delta.tokens
             if first and self.prompt_in_choice:
                 choice["prompt_token_ids"] = self.answer.prompts[delta.index // self.answer.body.n]
+        for capture in delta.captures:
+            choice[capture.kind] = capture_field(capture, gap=not self.answer.body.stream)
         return choice
 
     @abstractmethod

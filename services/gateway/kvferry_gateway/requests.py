@@ -20,7 +20,7 @@ from kvferry_gateway.formats import ToolFields, Turn
 from kvferry_gateway.model_text import ModelText
 from kvferry_gateway.structured import Format, Structured
 from kvferry_gateway.unsupported import IN_CHAT, IN_COMPLETIONS, Unsupported, refuse, unsupported
-from kvferry_protocol.messages import Alternatives, Bias, Count, Penalty
+from kvferry_protocol.messages import Alternatives, Bias, CaptureKind, Count, Penalty
 
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 256
@@ -79,6 +79,9 @@ class Body(Structured, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
+    return_dsa_topk_indices: bool = False
+    return_routed_experts: bool = False
+    captures_start: Count = 0
     cache_salt: str = ""
 
     def __post_init__(self) -> None:
@@ -93,6 +96,16 @@ class Body(Structured, kw_only=True):
     @property
     def stops(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+    @property
+    def captures(self) -> dict[CaptureKind, int]:
+        """The kinds asked for, each with the position of its first row."""
+        captures: dict[CaptureKind, int] = {}
+        if self.return_dsa_topk_indices:
+            captures["dsa_topk_indices"] = self.captures_start
+        if self.return_routed_experts:
+            captures["routed_experts"] = self.captures_start
+        return captures
 
     @property
     def asked_tokens(self) -> int | None:

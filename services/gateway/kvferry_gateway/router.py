@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count
@@ -16,11 +16,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from kvferry_gateway.captures import offers
 from kvferry_gateway.index import Index
 from kvferry_gateway.pressure import Pressure
 from kvferry_gateway.routing import Disaggregate, Prompt, Workers, choose
 from kvferry_protocol.keys import shared_pages
-from kvferry_protocol.messages import Announce, FetchFailure, Status
+from kvferry_protocol.messages import Announce, CaptureKind, FetchFailure, Status
 from kvferry_protocol.reach import needed_pages
 
 Policy = Literal["cache-aware", "round-robin"]
@@ -222,9 +223,20 @@ class Router:
         self.pressure.remove(member.index.number)
         self.index.remove(member.index)
 
-    def route(self, keys: Sequence[bytes], tokens: int, max_tokens: int, disaggregate: Disaggregate) -> Route | None:
+    def route(
+        self,
+        keys: Sequence[bytes],
+        tokens: int,
+        max_tokens: int,
+        disaggregate: Disaggregate,
+        captures: Collection[CaptureKind] = (),
+    ) -> Route | None:
         """`keys` are those of all but the last of a prompt's `tokens`. None if no worker could answer it."""
         table = self.table
+        if captures:  # a worker that does not keep them can neither answer, nor fill, nor be fetched from
+            table, keeps = table.copy(), [offers(member.announce, captures) for member in self.members]
+            table["decodes"] &= keeps
+            table["transfers"] &= keeps
         decodes = self._eligible(table["decodes"] & (table["max_model_len"] >= tokens + max_tokens))
         if not decodes.any():
             return None

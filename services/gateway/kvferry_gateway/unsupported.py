@@ -27,7 +27,7 @@ EVERYWHERE: Unsupported = {
     # vLLM
     **_each("prompt_logprobs truncate_prompt_tokens prompt_embeds chat_template allowed_token_ids"),
     **_each("thinking_token_budget guided_whitespace_pattern structural_tag"),
-    **_each("use_beam_search return_tokens_as_token_ids return_routed_experts return_dsa_topk_indices", False),
+    **_each("use_beam_search return_tokens_as_token_ids", False),
     **_each("bad_words documents logits_processors logprob_token_ids", []),
     "length_penalty": (1,),
     "include_reasoning": (True,),

@@ -10,6 +10,7 @@ import asyncio
 
 from kvferry_gateway.router import Booking, Member
 from kvferry_protocol.messages import (
+    ROWS_BYTES,
     STATUS_SECONDS,
     Accepted,
     Cancel,
@@ -19,11 +20,13 @@ from kvferry_protocol.messages import (
     FinishReason,
     FromWorker,
     Generate,
+    Rows,
     Score,
     Scored,
     Source,
     Started,
     Status,
+    Taken,
     Tokens,
 )
 from kvferry_protocol.wire import Connection, WireError
@@ -44,6 +47,8 @@ class Job:
         self.tokens: list[int] = []  # made, and not yet taken
         self.scores: list[Score] = []  # of those, if they were asked for
         self.prompt_scores: list[Score] = []
+        self.rows: list[Rows] = []  # sent, and not yet given to the choice
+        self.passed_bytes = 0  # of rows that have left the gateway, and that the worker has not been told of
         self.finish_reason: FinishReason | None = None
         self.booking = booking
         self._waiter: asyncio.Future[None] | None = None
@@ -88,6 +93,13 @@ class Worker:
     def send(self, message: Fill | Generate) -> None:
         self._connection.send(message)
 
+    def passed_on(self, job: Job, size: int) -> None:
+        """Let the worker send `size` more bytes of rows. It is told in lumps, which are far short of a pause."""
+        job.passed_bytes += size
+        if job.passed_bytes >= ROWS_BYTES and job.id in self._jobs:
+            self._connection.send(Taken(job.id, job.passed_bytes))
+            job.passed_bytes = 0
+
     def cancel(self, job: Job) -> None:
         if self._jobs.pop(job.id, None):
             self.member.release(job.booking)
@@ -107,7 +119,7 @@ class Worker:
                     elif isinstance(message, Status):
                         silence.reschedule(None if patient else self.loop.time() + SILENCE_SECONDS)
                         self.member.report(message)
-                    elif isinstance(message, Accepted | Started | Scored | Filled | Failed):
+                    elif isinstance(message, Rows | Accepted | Started | Scored | Filled | Failed):
                         self._take_progress(message)
         except TimeoutError:
             raise WireError(f"it sent no status for {SILENCE_SECONDS:g} s") from None
@@ -126,11 +138,14 @@ class Worker:
                 job.leave_queue(computed=True)
                 job.wake()
 
-    def _take_progress(self, message: Accepted | Started | Scored | Filled | Failed) -> None:
+    def _take_progress(self, message: Rows | Accepted | Started | Scored | Filled | Failed) -> None:
         job = self._jobs.get(message.id)
         if job is None:
             return
         match message:
+            case Rows():
+                job.rows.append(message)
+                job.wake()
             case Accepted():
                 job.accepted = True
                 job.wake()

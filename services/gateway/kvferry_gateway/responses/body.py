@@ -103,7 +103,8 @@ class ResponsesBody(ChatBody, kw_only=True):
         **{name: harmless for name, harmless in IN_CHAT.items() if name != "reasoning"},
         **dict.fromkeys((*_NAMES, "prompt", "moderation"), ()),
         **dict.fromkeys(("functions", "function_call", "context_management"), ([],)),
-        "background": (False,),
+        **dict.fromkeys(("background", "return_dsa_topk_indices", "return_routed_experts"), (False,)),
+        "captures_start": (0,),
         "truncation": ("disabled",),
         "n": (1,),
     }
