@@ -6,13 +6,13 @@ A case reaches a backend only through the interface: it asks what dtype activati
 
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 
 import torch
 
-from kvferry_kernels.interface import Attend, Batch, ClampedSwiglu, Experts, PagedKV, Rope, Router
+from kvferry_kernels.interface import Attend, ClampedSwiglu, Experts, PagedKV, Rope, Router
 from kvferry_kernels.reference import ReferenceKernels
-from tests.kernels.comparing import CPU, activation_dtype, assert_close, both, ints, place, run, seeded
+from tests.kernels.comparing import CPU, activation_dtype, assert_close, both, ints, make_batch, place, run, seeded
+from tests.kernels.latent_cases import LATENT_CASES
 from tests.kernels.logit_cases import LOGIT_CASES
 
 
@@ -175,19 +175,6 @@ class Step:
         return max(first, position - position % self.chunk) if self.chunk else first
 
 
-def make_batch(singles, chunks, device):
-    """Each run of rows is `(seat, first position, rows)`."""
-    runs = [*singles, *chunks]
-    single_rows = sum(rows for _, _, rows in singles)
-    return Batch(
-        positions=ints([first + row for _, first, rows in runs for row in range(rows)], device),
-        seats=ints([seat for seat, _, rows in runs for _ in range(rows)], device),
-        single_rows=single_rows,
-        chunk_starts=ints(list(accumulate((rows for _, _, rows in chunks), initial=single_rows)), device),
-        longest_chunk=max((rows for _, _, rows in chunks), default=0),
-    )
-
-
 def check_attention(kernels, step):
     """Store each seat's history, then store and attend the step, in a cache where all that is unseen is NaN."""
     spans = [*step.singles, *step.chunks]
@@ -313,5 +300,6 @@ CASES = {
     "experts_all_rows_on_one": seeded(check_experts, 300, 32, 16, 4, 1, among=[2]),
     "experts_keep_a_broken_row_to_itself": seeded(check_experts, 6, 40, 24, 3, 2, broken_row=2),
     **{f"attention_{name}": seeded(check_attention, step) for name, step in STEPS.items()},
+    **LATENT_CASES,
     **LOGIT_CASES,
 }

@@ -1,7 +1,10 @@
 """What every comparison of a backend with the reference needs."""
 
+from itertools import accumulate
+
 import torch
 
+from kvferry_kernels.interface import Batch
 from kvferry_kernels.reference import ReferenceKernels
 
 CPU = torch.device("cpu")
@@ -10,6 +13,19 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}  
 
 def ints(values, device=CPU):
     return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def make_batch(singles, chunks, device):
+    """Each run of rows is `(seat, first position, rows)`."""
+    runs = [*singles, *chunks]
+    single_rows = sum(rows for _, _, rows in singles)
+    return Batch(
+        positions=ints([first + row for _, first, rows in runs for row in range(rows)], device),
+        seats=ints([seat for seat, _, rows in runs for _ in range(rows)], device),
+        single_rows=single_rows,
+        chunk_starts=ints(list(accumulate((rows for _, _, rows in chunks), initial=single_rows)), device),
+        longest_chunk=max((rows for _, _, rows in chunks), default=0),
+    )
 
 
 def run(kernels, operation):

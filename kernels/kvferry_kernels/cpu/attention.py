@@ -21,11 +21,11 @@ from kvferry_kernels.interface import Attend, Batch, PagedKV
 
 _SPAN_TOKENS = 256
 _TASK_QUERIES = 96
-_UNSEEN = float32(-1e30)  # Finite, so that a query that has seen nothing yet needs no special case.
+UNSEEN = float32(-1e30)  # Finite, so that a query that has seen nothing yet needs no special case.
 _RUNS_FLOATS = 2 * RUN_WORDS * _SPAN_TOKENS // LANES
 
 # A query's state is a row of floats: the weighted sum of values, the largest score, and the sum of the weights.
-_PEAK, _TOTAL = 0, 1
+PEAK, TOTAL = 0, 1
 
 
 class _Layer(NamedTuple):
@@ -45,14 +45,14 @@ def _first_seen(layer: _Layer, position: int) -> int:
 
 
 @native
-def _weigh(scores: Floats, count: int, first: int, end: int, state: Floats, head_dim: int) -> None:
+def weigh(scores: Floats, count: int, first: int, end: int, state: Floats, head_dim: int) -> None:
     """Turn one query's scores into weights, which are 0 outside `first` to `end`, and bring its state into step."""
     for token in range(min(first, count)):
-        scores[token] = _UNSEEN
+        scores[token] = UNSEEN
     for token in range(max(end, 0), count):
-        scores[token] = _UNSEEN
-    old = state[head_dim + _PEAK]
-    peak = larger(old, _UNSEEN / float32(2))
+        scores[token] = UNSEEN
+    old = state[head_dim + PEAK]
+    peak = larger(old, UNSEEN / float32(2))
     for token in range(count):
         peak = larger(peak, scores[token])
     total = float32(0)
@@ -64,9 +64,9 @@ def _weigh(scores: Floats, count: int, first: int, end: int, state: Floats, head
         fade = exp(old - peak)
         for index in range(head_dim):
             state[index] *= fade
-        state[head_dim + _TOTAL] *= fade
-        state[head_dim + _PEAK] = peak
-    state[head_dim + _TOTAL] += total
+        state[head_dim + TOTAL] *= fade
+        state[head_dim + PEAK] = peak
+    state[head_dim + TOTAL] += total
 
 
 @native
@@ -99,7 +99,7 @@ def _attend(
         for index in range(head_dim):
             queries.data[query * head_dim + index] = source[index] * layer.scale
             state[index] = 0
-        state[head_dim + _PEAK], state[head_dim + _TOTAL] = _UNSEEN, 0
+        state[head_dim + PEAK], state[head_dim + TOTAL] = UNSEEN, 0
     if first >= end:
         return
 
@@ -123,7 +123,7 @@ def _attend(
             low, high = max(first, _first_seen(layer, position)) - base, min(end, position + 1) - base
             for query in range(offset * layer.group, (offset + 1) * layer.group):
                 state = at(states.data, query * states.stride)
-                _weigh(at(scores.data, query * scores.stride), taken * page_size, low, high, state, head_dim)
+                weigh(at(scores.data, query * scores.stride), taken * page_size, low, high, state, head_dim)
         for page in range(taken):
             start = base + page * page_size
             low, high = max(first - start, 0), min(end - start, page_size)
@@ -145,19 +145,19 @@ def _attend(
 @native
 def _finish(out: Floats, splits: Rows, count: int, layer: _Layer, head: int, head_dim: int) -> None:
     """Write one query's result from the states of its `count` splits. One that saw nothing gives zeros."""
-    sink = layer.sinks[head] if address(layer.sinks, 0) else _UNSEEN
+    sink = layer.sinks[head] if address(layer.sinks, 0) else UNSEEN
     peak = sink
     for split in range(count):
-        peak = larger(peak, splits.data[split * splits.stride + head_dim + _PEAK])
+        peak = larger(peak, splits.data[split * splits.stride + head_dim + PEAK])
     total = exp(sink - peak)
     for split in range(count):
         state = at(splits.data, split * splits.stride + head_dim)
-        total += state[_TOTAL] * exp(state[_PEAK] - peak)
+        total += state[TOTAL] * exp(state[PEAK] - peak)
     for index in range(head_dim):
         out[index] = 0
     for split in range(count):
         state = at(splits.data, split * splits.stride)
-        share = exp(state[head_dim + _PEAK] - peak) / total
+        share = exp(state[head_dim + PEAK] - peak) / total
         for index in range(head_dim):
             out[index] += state[index] * share
 

@@ -109,6 +109,13 @@ def float_from_bits(builder: Any, element: Any, bits: Any) -> Any:
     return builder.bitcast(bits, F32)
 
 
+@instruction(types.int32, types.float32)
+def ordinal(builder: Any, element: Any, value: Any) -> Any:
+    """An integer that compares as `value` does. Both zeros give 0, and even NaN has a place."""
+    bits = builder.bitcast(value, I32)
+    return builder.select(builder.icmp_signed("<", bits, I32(0)), builder.sub(I32(-(2**31)), bits), bits)
+
+
 @instruction(types.float32, types.float32, types.float32)
 def larger(builder: Any, element: Any, first: Any, second: Any) -> Any:
     """`max`, in a form that vectorizes."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvferry_kernels.cpu import attention, linear, mixture, pages, rowwise, sampling, scoring
+from kvferry_kernels.cpu import attention, latent, linear, mixture, pages, rowwise, sampling, scoring, selection
 from kvferry_kernels.cpu.compiler import STORED_TYPES
 from kvferry_kernels.cpu.cores import CoreTable, usable_cores
 from kvferry_kernels.cpu.linear import PackedWeight
@@ -24,7 +24,9 @@ from kvferry_kernels.interface import (
     Batch,
     Experts,
     Kernels,
+    Latents,
     PagedKV,
+    PagedRows,
     Rope,
     Router,
     SamplingRows,
@@ -52,9 +54,10 @@ class CpuKernels(Kernels[PackedWeight]):
         self._scratch = Scratch()
         self._adjusted = Scratch()  # No pass reclaims it. Fresh memory would cost a fault for each page, each step.
         self._recording: Tape | None = None
+        # Now, so that no request waits for the compiler. What few models need is left to their first pass, in warm-up.
         for module in (attention, linear, mixture, pages, rowwise, sampling, scoring):
             for routine in module.ROUTINES:
-                routine.address(dtype)  # Now, so that no request waits for the compiler.
+                routine.address(dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
         return linear.pack(self._weights, self.dtype, weight, bias)
@@ -62,11 +65,20 @@ class CpuKernels(Kernels[PackedWeight]):
     def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
         return pages.page_views(keys, values, kv_heads, head_dim)
 
+    def row_view(self, buffer: Tensor, size: int, *, scanned: bool = False) -> Tensor:
+        return pages.scanned_view(buffer, size) if scanned else super().row_view(buffer, size)
+
     def embed(self, tokens: Tensor, weight: PackedWeight) -> Tensor:
         return self._do(linear.embed, tokens, weight)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return self._do(linear.linear, x, weight)
+
+    def linear_heads(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return self._do(linear.linear_heads, x, weight)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._do(rowwise.layer_norm, x, weight, bias, eps)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         return self._do(rowwise.rms_norm, x, weight, eps, residual)
@@ -89,6 +101,17 @@ class CpuKernels(Kernels[PackedWeight]):
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
         return self._do(attention.attention, q, cache, batch, attend)
 
+    def store_rows(self, x: Tensor, cache: PagedRows, batch: Batch) -> None:
+        self._do(pages.store_rows, x, cache, batch)
+
+    def select(self, q: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch, top_k: int) -> Tensor:
+        return self._do(selection.select, q, head_weights, keys, batch, top_k)
+
+    def latent_attention(
+        self, q: Tensor, q_rotary: Tensor, cache: Latents, batch: Batch, scale: float, selected: Tensor | None = None
+    ) -> Tensor:
+        return self._do(latent.latent_attention, q, q_rotary, cache, batch, scale, selected)
+
     def gated(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         return self._do(rowwise.gated, gate, up, activation)
 
@@ -100,6 +123,9 @@ class CpuKernels(Kernels[PackedWeight]):
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._do(rowwise.take_rows, x, rows)
+
+    def put_rows(self, x: Tensor, out: Tensor, places: Tensor) -> None:
+        self._do(rowwise.put_rows, x, out, places)
 
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
         return self._do(scoring.adjust, logits, adjustments, scratch=self._adjusted)

@@ -58,6 +58,12 @@ def count_parts(cores: int, rows: int, inputs: int, outputs: int) -> int:
 
 
 @native
+def matrix_of(stack: PackedWeight, index: int) -> PackedWeight:
+    skipped = index * ((stack.outputs + LANES - 1) // LANES * LANES)
+    return PackedWeight(at(stack.panels, skipped * stack.inputs), at(stack.bias, skipped), stack.inputs, stack.outputs)
+
+
+@native
 def even_rows(rows: int, most: int) -> int:
     """The height, in whole tiles, that cuts `rows` into the fewest blocks of about `most`."""
     blocks = (rows + most - 1) // most
@@ -115,6 +121,36 @@ def linear(tape: Tape, x: Tensor, weight: PackedWeight) -> Tensor:
         parts = count_parts(tape.cores, min(rows, block_rows), inputs, padded)
         tape.add(_linear, -(-rows // block_rows) * parts, rows_of(out), rows_of(x), weight, rows, block_rows, parts)
     return out if padded == weight.outputs else out[:, : weight.outputs]
+
+
+@Routine
+def _linear_heads(
+    task: int, workspace: Floats, out: Rows, x: Rows, stack: PackedWeight, rows: int, blocks: int
+) -> None:
+    """Works on copies: a head's rows lie so far apart that they evict each other, and leave no room for padding."""
+    head, block = divmod(task, blocks)
+    first, end, panels = rows * block // blocks, rows * (block + 1) // blocks, (stack.outputs + LANES - 1) // LANES
+    results = Rows(at(workspace, LANES), (panels + 1) * LANES)
+    inputs = Rows(at(results.data, (end - first) * results.stride), stack.inputs + LANES)
+    for row in range(end - first):
+        source = at(x.data, (first + row) * x.stride + head * stack.inputs)
+        for index in range(stack.inputs):
+            inputs.data[row * inputs.stride + index] = source[index]
+    multiply_panels(workspace, results, inputs, end - first, matrix_of(stack, head), 0, panels)
+    for row in range(end - first):
+        target = at(out.data, (first + row) * out.stride + head * stack.outputs)
+        for index in range(stack.outputs):
+            target[index] = results.data[row * results.stride + index]
+
+
+def linear_heads(tape: Tape, x: Tensor, stack: PackedWeight) -> Tensor:
+    rows, heads, inputs = x.shape
+    if stack.shape != (heads, stack.outputs, inputs):
+        raise ValueError(f"a stack of shape {stack.shape} does not take {heads} heads of {inputs} inputs")
+    out = tape.empty(rows, heads, stack.outputs)
+    blocks = -(-rows // most_block_rows(inputs + stack.outputs))
+    tape.add(_linear_heads, heads * blocks, rows_of(out), rows_of(x), stack, rows, blocks)
+    return out
 
 
 @Routine

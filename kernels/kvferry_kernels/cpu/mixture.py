@@ -15,20 +15,23 @@ from numpy import float32
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, native
-from kvferry_kernels.cpu.intrinsics import address, at, exp, longs_at
-from kvferry_kernels.cpu.linear import PackedWeight, count_parts, even_rows, most_block_rows, multiply_panels, part_of
-from kvferry_kernels.cpu.product import LANES, Rows
+from kvferry_kernels.cpu.intrinsics import address, at, exp, larger, longs_at
+from kvferry_kernels.cpu.linear import (
+    PackedWeight,
+    count_parts,
+    even_rows,
+    matrix_of,
+    most_block_rows,
+    multiply_panels,
+    part_of,
+)
+from kvferry_kernels.cpu.product import LANES, IntRows, Rows
 from kvferry_kernels.cpu.rowwise import TASK_ELEMENTS, Gate, gate_of, gate_row, sigmoid
 from kvferry_kernels.cpu.tape import Tape, rows_of, split_work
-from kvferry_kernels.interface import Experts, Router
+from kvferry_kernels.interface import Experts, Grouping, Router
 
 _INT32 = np.dtype(np.int32)
 _GATE_FLOATS = 1 << 20  # of a thread's workspace, for a block's gates, and as many for what they multiply
-
-
-class _IntRows(NamedTuple):
-    data: Ints
-    stride: int
 
 
 class _Groups(NamedTuple):
@@ -40,35 +43,71 @@ class _Groups(NamedTuple):
 
 
 @Routine
+def _merits(
+    row: int, sums: Floats, out: Rows, logits: Rows, bias: Floats, groups: int, top_groups: int, size: int
+) -> None:
+    """What a `Grouping` ranks experts by. Here a group is one of its runs of `size` experts."""
+    merits = at(out.data, row * out.stride)
+    for expert in range(groups * size):
+        merits[expert] = sigmoid(logits.data[row * logits.stride + expert]) + bias[expert]
+    for group in range(groups):
+        best = second = float32(-math.inf)
+        for expert in range(group * size, (group + 1) * size):
+            best, second = larger(best, merits[expert]), larger(second, min(best, merits[expert]))
+        sums[group] = best + second
+    for group in range(groups):
+        better = 0
+        for other in range(groups):
+            better += sums[other] >= sums[group] if other < group else sums[other] > sums[group]
+        if better >= top_groups:
+            for expert in range(group * size, (group + 1) * size):
+                merits[expert] = -math.inf
+
+
+def _grouped_merits(tape: Tape, logits: Tensor, grouping: Grouping) -> Tensor:
+    (rows, count), groups = logits.shape, grouping.groups
+    if not 0 < 2 * groups <= count or count % groups or grouping.bias.shape != (count,):
+        raise ValueError(f"{groups} equal groups of two or more experts, or their biases, do not fit {count} logits")
+    out = tape.empty(rows, count)
+    tape.add(_merits, rows, rows_of(out), rows_of(logits), grouping.bias, groups, grouping.top_groups, count // groups)
+    return out
+
+
+@Routine
 def _route(
     task: int,
     workspace: Floats,
     chosen: Ints,
     shares: Floats,
     logits: Rows,
+    merits: Rows,
     scales: Floats,
     experts: int,
     top_k: int,
     softmax: int,
+    normalize: int,
     rows: int,
     each: int,
 ) -> None:
     for row in range(task * each, min(rows, (task + 1) * each)):
         best, scores = at(chosen, row * top_k), at(shares, row * top_k)
         for expert in range(experts):
-            score, rank = logits.data[row * logits.stride + expert], min(expert, top_k)
+            score, rank = merits.data[row * merits.stride + expert], min(expert, top_k)
             while rank and score > scores[rank - 1]:
                 if rank < top_k:
                     best[rank], scores[rank] = best[rank - 1], scores[rank - 1]
                 rank -= 1
             if rank < top_k:
                 best[rank], scores[rank] = expert, score
-        peak, total = scores[0], float32(0)
+        peak, total = float32(-math.inf), float32(1e-20)
+        for rank in range(top_k):
+            scores[rank] = logits.data[row * logits.stride + best[rank]]
+            peak = larger(peak, scores[rank])
         for rank in range(top_k):
             scores[rank] = exp(scores[rank] - peak) if softmax else sigmoid(scores[rank])
             total += scores[rank]
         for rank in range(top_k):
-            if softmax:
+            if softmax or normalize:
                 scores[rank] /= total
             if address(scales, 0):
                 scores[rank] *= scales[best[rank]]
@@ -80,19 +119,20 @@ def route(tape: Tape, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         raise ValueError(f"a router that takes {top_k} experts, or its scales, do not fit {count} logits")
     chosen, shares = tape.empty(rows, top_k, dtype=_INT32), tape.empty(rows, top_k)
     tasks, each = split_work(rows, count, TASK_ELEMENTS)
-    softmax = router.shares == "softmax"
-    tape.add(_route, tasks, chosen, shares, rows_of(logits), router.scales, count, top_k, softmax, rows, each)
+    merits = _grouped_merits(tape, logits, router.grouping) if router.grouping else logits
+    rule = router.scales, count, top_k, router.shares == "softmax", bool(router.grouping and router.grouping.normalize)
+    tape.add(_route, tasks, chosen, shares, rows_of(logits), rows_of(merits), *rule, rows, each)
     return chosen, shares
 
 
 @native
-def _choice(chosen: _IntRows, row: int, rank: int, experts: int) -> int:
+def _choice(chosen: IntRows, row: int, rank: int, experts: int) -> int:
     """Nothing can be raised from here, so an expert that does not exist must at least touch no foreign memory."""
     return min(max(chosen.data[row * chosen.stride + rank], 0), experts - 1)
 
 
 @Routine
-def _sort(task: int, workspace: Floats, groups: _Groups, chosen: _IntRows, experts: int, rows: int) -> None:
+def _sort(task: int, workspace: Floats, groups: _Groups, chosen: IntRows, experts: int, rows: int) -> None:
     tally = longs_at(address(workspace, 0))  # first each expert's choices, then its next free place
     for expert in range(experts):
         tally[expert] = 0
@@ -148,10 +188,7 @@ def _project(
     start, stop = groups.starts[group], groups.starts[group + 1]
     if start == stop:
         return
-    skipped = groups.experts[group] * ((stack.outputs + LANES - 1) // LANES * LANES)
-    weight = PackedWeight(
-        at(stack.panels, skipped * stack.inputs), at(stack.bias, skipped), stack.inputs, stack.outputs
-    )
+    weight = matrix_of(stack, groups.experts[group])
     first, end = part_of(size, part, parts)
     column, end_column = first * LANES, min(size, end * LANES)
     each = even_rows(stop - start, block_rows)

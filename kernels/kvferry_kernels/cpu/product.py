@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from kvferry_kernels.cpu.compiler import BFLOAT16, CPU_FEATURES, FLOAT16, Floats, Longs, Stored, native
+from kvferry_kernels.cpu.compiler import BFLOAT16, CPU_FEATURES, FLOAT16, Floats, Ints, Longs, Stored, native
 from kvferry_kernels.cpu.intrinsics import F32, I32, I64, address, at, call, emit_prefetch, instruction
 
 LANES = 16
@@ -32,6 +32,11 @@ _FLOATS, _LONGS = types.CPointer(types.float32), types.CPointer(types.int64)
 
 class Rows(NamedTuple):
     data: Floats
+    stride: int
+
+
+class IntRows(NamedTuple):
+    data: Ints
     stride: int
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, native
 from kvferry_kernels.cpu.intrinsics import address, at, exp, larger
-from kvferry_kernels.cpu.product import Rows
+from kvferry_kernels.cpu.product import IntRows, Rows
 from kvferry_kernels.cpu.tape import Tape, rows_of, split_work
 from kvferry_kernels.interface import Activation, ClampedSwiglu
 
@@ -75,6 +75,42 @@ def rms_norm(tape: Tape, x: Tensor, weight: Tensor, eps: float, residual: Tensor
     added = (None, 0) if residual is None else rows_of(residual)
     tasks, each = split_work(rows, heads * size, TASK_ELEMENTS)
     tape.add(_rms_norm, tasks, rows_of(out), rows_of(x), added, weight, eps, heads, size, rows, each)
+    return out
+
+
+@Routine
+def _layer_norm(
+    task: int,
+    workspace: Floats,
+    out: Rows,
+    x: Rows,
+    weight: Floats,
+    bias: Floats,
+    eps: float,
+    size: int,
+    rows: int,
+    each: int,
+) -> None:
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        source, target = at(x.data, row * x.stride), at(out.data, row * out.stride)
+        total, squares = float32(0), float32(0)
+        for index in range(size):
+            total += source[index]
+        mean = total / float32(size)
+        for index in range(size):
+            squares += (source[index] - mean) * (source[index] - mean)
+        scale = float32(1 / math.sqrt(squares / size + eps))
+        for index in range(size):
+            target[index] = (source[index] - mean) * scale * weight[index] + bias[index]
+
+
+def layer_norm(tape: Tape, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    rows, size = x.shape
+    if not weight.shape == bias.shape == (size,):
+        raise ValueError(f"the weight or the bias does not fit rows of {size}")
+    out = tape.empty(rows, size)
+    tasks, each = split_work(rows, size, TASK_ELEMENTS)
+    tape.add(_layer_norm, tasks, rows_of(out), rows_of(x), weight, bias, eps, size, rows, each)
     return out
 
 
@@ -165,4 +201,23 @@ def take_rows(tape: Tape, x: Tensor, chosen: Tensor) -> Tensor:
     return out
 
 
-ROUTINES = (_rms_norm, _add, _soft_cap, _gated, _take_rows)
+@Routine
+def _put_rows(
+    task: int, workspace: Floats, out: IntRows, capacity: int, x: IntRows, size: int, places: Ints, rows: int, each: int
+) -> None:
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        if 0 <= places[row] < capacity:
+            target = at(out.data, places[row] * out.stride)
+            for index in range(size):
+                target[index] = x.data[row * x.stride + index]
+
+
+def put_rows(tape: Tape, x: Tensor, out: Tensor, places: Tensor) -> None:
+    rows, size = x.shape
+    if out.shape[1:] != (size,) or places.shape != (rows,):
+        raise ValueError(f"{rows} rows of {size} need a place each, among rows of the same size")
+    tasks, each = split_work(rows, size, TASK_ELEMENTS)
+    tape.add(_put_rows, tasks, rows_of(out), out.shape[0], rows_of(x), size, places, rows, each)
+
+
+ROUTINES = (_rms_norm, _add, _soft_cap, _gated, _take_rows, _put_rows)
