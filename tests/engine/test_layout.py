@@ -1,6 +1,6 @@
 import pytest
 
-from kvferry_engine.cache.layout import LayerCache, Layout
+from kvferry_engine.cache.layout import LatentCache, LayerCache, Layout
 from kvferry_protocol.reach import Chunked, Full, Sliding
 
 MODELS = {
@@ -29,3 +29,8 @@ def test_layers_never_overlap_and_a_page_wastes_little(layers):
 
 def test_a_model_with_one_group_has_one_block_to_a_page():
     assert Layout(MODELS["one-group"], 16, 2).lanes == 1
+
+
+def test_a_page_of_deepseek_v32_is_its_latents_and_index_keys_with_no_padding():
+    layout = Layout([LatentCache(512, 64, 128)] * 61, 16, 2)
+    assert (layout.lanes, layout.buffers, layout.block_bytes) == (1, 1, 16 * 85_888)

@@ -1,4 +1,4 @@
-"""Each family with local layers, through the gateway and real workers, against transformers."""
+"""Each family but Llama, through the gateway and real workers, against transformers."""
 
 import asyncio
 from types import SimpleNamespace
@@ -11,11 +11,12 @@ from tests.marks import needs_nixl
 from tests.tiny_models import prompt_of, worst_shortfall
 
 PAGE, STEP_TOKENS, LONGEST = 16, 24, 200
+# DeepSeek lets go of no pages, so it has no window to place within a page, at its end and across several.
+CASES = [(family, window) for family in FAMILIES for window in ((16,) if "deepseek" in family else (5, 16, 40))]
 
 
 @needs_nixl
-@pytest.mark.parametrize("window", [5, 16, 40])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "window"), CASES)
 async def test_answers_match_cold_warm_through_prefill_and_after_eviction_and_preemption(
     start_gateway, tmp_path, family, window
 ):
