@@ -6,11 +6,14 @@ Token counts come from the server's own `usage`, never from counting chunks.
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import msgspec
+
+_LINE_BYTES = 2**22  # an event may hold a piece of each kind of capture
 
 
 class BenchmarkError(Exception):
@@ -31,20 +34,33 @@ class Answer:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, url: str, model: str, headers: dict[str, str]) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        model: str,
+        headers: dict[str, str],
+        captures: Sequence[str] = (),
+    ) -> None:
         self._session = session
         self._url = url
         self._model = model
         self._headers = headers
+        self._captures = captures
 
     @classmethod
-    async def connect(cls, session: aiohttp.ClientSession, url: str, api_key: str | None = None) -> Client:
-        """A client of the first model that `url` lists. `url` may end in /v1 or not."""
+    async def connect(
+        cls, session: aiohttp.ClientSession, url: str, api_key: str | None = None, captures: Sequence[str] = ()
+    ) -> Client:
+        """A client of the first model that `url` lists. `url` may end in /v1 or not.
+
+        Every request asks for `captures`, such as "routed_experts", and their rows are counted.
+        """
         url = url.rstrip("/").removesuffix("/v1")
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         async with session.get(f"{url}/v1/models", headers=headers) as response:
             await _check(response)
-            return cls(session, url, (await response.json())["data"][0]["id"], headers)
+            return cls(session, url, (await response.json())["data"][0]["id"], headers, captures)
 
     async def complete(self, prompt: str, max_tokens: int, **options: Any) -> Answer:
         """Stream a greedy completion. `options` add to the request's fields or replace them."""
@@ -56,7 +72,9 @@ class Client:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **{f"return_{kind}": True for kind in self._captures},
         } | options
+        rows = dict.fromkeys(self._captures, 0)
         pieces, chunk_seconds, usage = [], [], None
         sent = time.perf_counter()
         async with self._session.post(f"{self._url}/v1/completions", json=body, headers=self._headers) as response:
@@ -67,14 +85,24 @@ class Client:
                 chunk = msgspec.json.decode(line[5:])
                 if "error" in chunk:
                     raise BenchmarkError(f"{self._url} failed mid-stream: {chunk['error']}")
-                if chunk["choices"]:
-                    chunk_seconds.append(time.perf_counter() - sent)
-                    pieces.append(chunk["choices"][0]["text"])
+                for choice in chunk["choices"][:1]:
+                    kinds = rows.keys() & choice.keys()
+                    for kind in kinds:
+                        rows[kind] += choice[kind]["shape"][0]
+                    if (
+                        choice["text"] or not kinds or choice["finish_reason"]
+                    ):  # a prompt's rows are not its first token
+                        chunk_seconds.append(time.perf_counter() - sent)
+                        pieces.append(choice["text"])
                 usage = chunk.get("usage") or usage
         if usage is None:
             raise BenchmarkError(f"{self._url} ended a stream without reporting its usage")
         if body["ignore_eos"] and usage["completion_tokens"] != max_tokens:
             raise BenchmarkError(f"{self._url} made {usage['completion_tokens']} tokens when asked for {max_tokens}")
+        due = max(usage["prompt_tokens"] + usage["completion_tokens"] - 1 - body.get("captures_start", 0), 0)
+        for kind, count in rows.items():
+            if count != due:
+                raise BenchmarkError(f"{self._url} sent {count} rows of {kind} when {due} were due")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return Answer("".join(pieces), usage["prompt_tokens"], cached, usage["completion_tokens"], chunk_seconds)
 
@@ -82,7 +110,8 @@ class Client:
 def open_session() -> aiohttp.ClientSession:
     # Connections are not reused: a server may close one just as the next request is written to it.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_read=600))
+    timeout = aiohttp.ClientTimeout(sock_read=600)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout, read_bufsize=_LINE_BYTES)
 
 
 async def _check(response: aiohttp.ClientResponse) -> None:

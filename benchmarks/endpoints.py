@@ -12,12 +12,13 @@ import random
 import statistics
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import aiohttp
 
 from benchmarks.client import BenchmarkError, Client, open_session
 from benchmarks.workloads import WORKLOADS
+from kvferry_protocol.messages import CaptureKind
 
 Samples = dict[str, list[float]]  # by endpoint, one for each round
 
@@ -81,11 +82,15 @@ def run_benchmark(benchmark: Coroutine[Any, Any, None]) -> None:
 
 async def _main(options: argparse.Namespace) -> None:
     async with open_session() as session:
-        clients = {url: await Client.connect(session, url, os.environ.get("OPENAI_API_KEY")) for url in options.urls}
+        api_key, captures = os.environ.get("OPENAI_API_KEY"), options.captures
+        clients = {url: await Client.connect(session, url, api_key, captures) for url in options.urls}
         print(workload_table(await time_workloads(clients, options)))
 
 
 if __name__ == "__main__":
     parser = argument_parser("endpoints", "Time OpenAI endpoints. OPENAI_API_KEY, if set, is sent to all of them.")
     parser.add_argument("urls", nargs="+", metavar="URL", help="ratios are against the last")
+    for kind in get_args(CaptureKind):
+        flag, meaning = f"--return-{kind.replace('_', '-')}", f"ask for {kind} with every request"
+        parser.add_argument(flag, action="append_const", const=kind, dest="captures", default=[], help=meaning)
     run_benchmark(_main(parser.parse_args()))

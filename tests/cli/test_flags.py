@@ -51,7 +51,7 @@ def test_help_names_the_flag_and_variable_of_every_setting(command):
     text = run(command, "--help").stdout
     hidden = {"model", "workers", "fleet_secret"} if command == "serve" else set()
     for name in MODELS[command].model_fields.keys() - hidden:
-        assert f"--{name.replace('_', '-')} " in text
+        assert f"--{name.replace('_', '-')}" in text.split()
         assert f"KVFERRY_{name.upper()}" in text
 
 
