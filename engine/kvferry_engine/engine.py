@@ -11,8 +11,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 from kvferry_engine.cache.pool import Pool
+from kvferry_engine.captures.keeper import Keeper
+from kvferry_engine.captures.replay import Replayer
+from kvferry_engine.captures.shapes import page_blocks
 from kvferry_engine.fetcher import Fetcher
 from kvferry_engine.grammar import GrammarError, Grammars
+from kvferry_engine.intake import refusal, request_for
 from kvferry_engine.loading import Loaded
 from kvferry_engine.meter import Meter
 from kvferry_engine.request import Request
@@ -25,7 +29,6 @@ from kvferry_engine.tiers.saver import Saver
 from kvferry_engine.tiers.slab import Slab
 from kvferry_engine.tiers.tiers import Tiers
 from kvferry_engine.transfer.holder import Holder
-from kvferry_protocol.keys import root_key
 from kvferry_protocol.logs import log
 from kvferry_protocol.messages import (
     Accepted,
@@ -36,7 +39,6 @@ from kvferry_protocol.messages import (
     Message,
     Origin,
     Output,
-    Sampling,
     Scored,
     Started,
     Status,
@@ -54,7 +56,8 @@ class Engine:
         self.loaded = loaded
         self.requests: dict[str, Request] = {}
         self.progress = Signal()  # after anything that may have cached a page or ended a request
-        self.pool = Pool(loaded.arena.layout, loaded.sizes.blocks)
+        layout = loaded.arena.layout
+        self.pool = Pool(layout, loaded.sizes.blocks, page_blocks(loaded.captures, layout))
         self.tiers = Tiers(self.pool, Slab(loaded.arena, loaded.sizes.slab_blocks, loaded.device, self.pool), disk)
         self.saver = Saver(self.tiers, disk, self.progress) if disk else None
         self.fetcher = Fetcher(self.tiers)
@@ -67,9 +70,14 @@ class Engine:
             started=self._started,
             filled=self._filled,
             holds=self.tiers.holds,
+            capture_rows=loaded.capture_rows,
+        )
+        self._keeper = Keeper(self.tiers)
+        self._replayer = Replayer(
+            self.tiers, self.fetcher, self.progress, lambda: self.scheduler.waiting + self.scheduler.prompting
         )
         self._grammars = Grammars(loaded.folder, loaded.vocab_size)
-        self._compiling: dict[Request, asyncio.Task[None]] = {}
+        self._preparing: set[Request] = set()
         self._generation_tokens = 0
         self._resumed_tokens: Counter[Origin] = Counter()
         self._prompt_meter, self._step_meter = Meter(), Meter()
@@ -79,36 +87,40 @@ class Engine:
         self._tasks = asyncio.TaskGroup()
 
     def submit(self, message: Fill | Generate, send: Send) -> None:
-        if refusal := self._refusal(message):
-            log.info("request %s refused: %s", message.id, refusal.message)
-            send(refusal)
+        failure = refusal(message, self.loaded)
+        if message.id in self.requests:
+            failure = Failed(message.id, "invalid", "a request with this id is still running")
+        if failure:
+            log.info("request %s refused: %s", message.id, failure.message)
+            send(failure)
             return
-        tokens, root = message.tokens, root_key(self.loaded.fingerprint, message.salt)
-        source = message.source if self.fetcher.peers else None
-        if isinstance(message, Fill):
-            whole = len(tokens) - len(tokens) % self.pool.layout.page_size
-            request = self.requests[message.id] = Request(message.id, tokens[:whole], root, None, whole, send, source)
-            self._accept(request)
-            return
-        sampling, prompt_length = message.sampling, len(tokens) - message.answered
-        max_length = min(len(tokens) + sampling.max_tokens, self.loaded.sizes.max_model_len)
-        request = self.requests[message.id] = Request(
-            message.id, list(tokens), root, sampling, max_length, send, source
-        )
-        if sampling.prompt_logprobs is not None:
-            request.unscored = range(prompt_length - 1)
-        if sampling.grammar is None:
-            self._accept(request, Shaper(sampling, prompt_length, None) if needs_shaper(sampling) else None)
+        request = self.requests[message.id] = request_for(message, self.loaded, send)
+        if not self.fetcher.peers:
+            request.source = None
+        sampling = request.sampling
+        if isinstance(message, Generate) and needs_shaper(message.sampling):
+            request.shaper = Shaper(message.sampling, len(message.tokens) - message.answered)
+        if request.tracks or (sampling and sampling.grammar is not None):
+            self._preparing.add(request)
+            self._tasks.create_task(self._prepare(request))
         else:
-            self._compiling[request] = self._tasks.create_task(self._compile(request, sampling, prompt_length))
+            send(Accepted(request.id))
+            self._enqueue(request)
 
     def cancel(self, request: Request) -> None:
         log.info("request %s cancelled", request.id)
-        del self.requests[request.id]
-        if compiling := self._compiling.pop(request, None):
-            compiling.cancel()
+        if request in self._preparing:
+            self._preparing.remove(request)
+            request.ended = True
+            if request.interrupt:
+                request.interrupt()
         elif not request.ended:
             self.scheduler.cancel(request)
+        self._forget(request)
+        self._wake.set()
+
+    def taken(self, request: Request, size: int) -> None:
+        request.owe(-size)
         self._wake.set()
 
     def close(self) -> None:
@@ -132,7 +144,7 @@ class Engine:
         }
         return Status(
             running=scheduler.running,
-            waiting=len(scheduler.waiting) + len(self._compiling),
+            waiting=len(scheduler.waiting) + len(self._preparing),
             queued_tokens=scheduler.queued_tokens(),
             pinned_pages=pool.pinned_pages + slab.pool.pinned_pages,
             kv_cache_usage=pool.pinned_blocks / pool.blocks,
@@ -184,21 +196,33 @@ class Engine:
                     flying.append((next_step, result))
                 self.progress.notify()
 
-    def _accept(self, request: Request, shaper: Shaper | None = None) -> None:
-        request.shaper = shaper
-        request.send(Accepted(request.id))
+    def _enqueue(self, request: Request) -> None:
         self.scheduler.add(request)
         self._wake.set()
 
-    async def _compile(self, request: Request, sampling: Sampling, prompt_length: int) -> None:
-        assert sampling.grammar is not None
-        try:
-            constraint = await self._grammars.constraint(sampling.grammar, sampling.stop_token_ids)
-        except GrammarError as error:
-            self._fail_grammar(request, str(error))
-        else:
-            del self._compiling[request]
-            self._accept(request, Shaper(sampling, prompt_length, constraint))
+    async def _prepare(self, request: Request) -> None:
+        """Compile a request's grammar and replay its captures, while it holds neither a seat nor KV."""
+        sampling = request.sampling
+        if sampling and sampling.grammar is not None and request.shaper and not request.ended:
+            compiling = asyncio.create_task(self._grammars.constraint(sampling.grammar, sampling.stop_token_ids))
+            request.interrupt = compiling.cancel
+            try:
+                request.shaper.constraint = await compiling
+            except GrammarError as error:
+                if not request.ended:
+                    self._fail_grammar(request, str(error))
+        if not request.ended:
+            request.send(Accepted(request.id))
+            if request.tracks:
+                await self._replayer.replay(request)
+        if not request.ended:
+            self._preparing.remove(request)
+            self._enqueue(request)
+        self._wake.set()
+
+    def _forget(self, request: Request) -> None:
+        del self.requests[request.id]
+        self._keeper.end(request)
 
     def _fail_grammar(self, request: Request, reason: str) -> None:
         log.info("request %s failed on its grammar", request.id)  # the reason may quote the grammar
@@ -221,27 +245,15 @@ class Engine:
         """An answer with that id does not count: it may itself be waiting for the worker that asks."""
         return request_id in self.requests and self.requests[request_id].sampling is None
 
-    def _refusal(self, message: Fill | Generate) -> Failed | None:
-        limit, vocab_size = self.loaded.sizes.max_model_len, self.loaded.vocab_size
-        if len(message.tokens) + isinstance(message, Generate) > limit:
-            reason = f"the prompt has {len(message.tokens):,} tokens, and the limit for prompt and answer is {limit:,}"
-            return Failed(message.id, "too_long", reason)
-        named = message.tokens
-        if isinstance(message, Generate):
-            named = [*named, *message.sampling.logit_bias, *message.sampling.stop_token_ids]
-            if message.answered >= len(message.tokens):
-                return Failed(message.id, "invalid", "the prompt is empty")
-        if max(named) >= vocab_size:
-            return Failed(message.id, "invalid", f"a token id is outside the model's vocabulary of {vocab_size:,}")
-        if message.id in self.requests:
-            return Failed(message.id, "invalid", "a request with this id is still running")
-        return None
-
     def _commit(self, step: Step, result: Result) -> None:
         outputs: defaultdict[Send, list[Output]] = defaultdict(list)
         for request, position, scores in result.prompt_scores:
             if not request.ended:
                 request.send(Scored(request.id, position, scores))
+        for request, track, rows in result.recorded:
+            if not request.ended:
+                request.extend_keys(self.pool.layout.page_size)
+                self._keeper.record(request, track, rows)
         grown = self.scheduler.commit(step, result.tokens)
         self._generation_tokens += len(grown)
         for request in grown:
@@ -253,7 +265,7 @@ class Engine:
             outputs[request.send].append(output)
             if request.ended:
                 log.info("request %s finished at %d tokens: %s", request.id, len(request.tokens), request.finish_reason)
-                del self.requests[request.id]
+                self._forget(request)
         for send, batch in outputs.items():
             send(Tokens(batch))
 
@@ -267,7 +279,7 @@ class Engine:
             self._resumed_tokens[request.origins.get(index) or self.tiers.tier(key, group) or "device"] += page_size
 
     def _filled(self, request: Request) -> None:
-        del self.requests[request.id]
+        self._forget(request)
         request.send(Filled(request.id))
 
     def _fetch(self, request: Request) -> None:

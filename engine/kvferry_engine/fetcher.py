@@ -26,6 +26,7 @@ _RATE_SECONDS = 60.0
 _TIMED_BYTES = 2**20  # the time of a smaller batch is mostly latency, and says little of a rate
 
 Wanted = list[tuple[int, int]]  # the index and group of each page
+Stage = Callable[[list[Name]], Awaitable[list[Page]]]  # holds in the slab as many pages as it can, from the first
 
 
 class Fetcher:
@@ -46,50 +47,56 @@ class Fetcher:
     async def fetch(self, request: Request) -> None:
         missing = request.holding.missing()
         local = [(index, group) for index, group in missing if self._tiers.holds(request.keys[index], group)]
-        await self._bring(request, local, "disk", self._from_disk)
-        if request.source and self.peers and (missing := request.holding.missing()):
-            peer, left = self.peers.get(request.source), asyncio.get_running_loop().create_future()
-            request.interrupt = left.cancel
+        await self._bring(request, local, "disk", self.from_tiers)
+        missing = request.holding.missing()
+        stage = self.from_peer(request) if missing else None
+        if request.source and stage and await self._bring(request, missing, "peer", stage):
+            rate = f" at {self.peer_meter.rate / 1e9:.2f} GB/s" if self.peer_meter.rate else ""
+            log.info("request %s fetched %d pages from %s%s", request.id, len(missing), request.source.worker_id, rate)
 
-            async def from_peer(names: list[Name]) -> list[Page]:
-                leasing = asyncio.create_task(peer.lease(request.id, [page_id(*name) for name in names]))
-                await asyncio.wait([leasing, left], return_when=asyncio.FIRST_COMPLETED)
-                if leasing.cancel():  # it was not done, so the request has left, and others wait for its room
-                    return []
-                grant = leasing.result()
-                if not grant.blocks and not grant.coming:
-                    raise FetchError("not_held", "it does not have the rest")
-                if not grant.blocks:
-                    return []
-                began = time.perf_counter()
-                pages = await peer.read(grant, [group for _, group in names])
-                self.bytes_received += self._tiers.slab.size(pages)
-                self._measure(self.peer_meter, pages, began)
-                for page, (key, _) in zip(pages, names, strict=False):
-                    self._tiers.slab.pool.name(page, key)
-                return pages
+    def from_peer(self, request: Request) -> Stage | None:
+        """Stages pages from a request's source, if it has one. It gives none while they are still being computed."""
+        source, peers = request.source, self.peers
+        if not source or not peers:
+            return None
+        left = asyncio.get_running_loop().create_future()
+        request.interrupt = left.cancel
 
-            if await self._bring(request, missing, "peer", from_peer):
-                rate = f" at {self.peer_meter.rate / 1e9:.2f} GB/s" if self.peer_meter.rate else ""
-                log.info(
-                    "request %s fetched %d pages from %s%s", request.id, len(missing), request.source.worker_id, rate
-                )
+        async def stage(names: list[Name]) -> list[Page]:
+            peer = peers.get(source)
+            leasing = asyncio.create_task(peer.lease(request.id, [page_id(*name) for name in names]))
+            await asyncio.wait([leasing, left], return_when=asyncio.FIRST_COMPLETED)
+            if leasing.cancel():  # it was not done, so the request has left, and others wait for its room
+                return []
+            grant = leasing.result()
+            if not grant.blocks and not grant.coming:
+                raise FetchError("not_held", "it does not have the rest")
+            if not grant.blocks:
+                return []
+            began = time.perf_counter()
+            pages = await peer.read(grant, [group for _, group in names])
+            self.bytes_received += self._tiers.slab.size(pages)
+            self._measure(self.peer_meter, pages, began)
+            for page, (key, _) in zip(pages, names, strict=False):
+                self._tiers.slab.pool.name(page, key)
+            return pages
 
-    async def _from_disk(self, names: list[Name]) -> list[Page]:
+        return stage
+
+    async def from_tiers(self, names: list[Name]) -> list[Page]:
+        on_disk = self._tiers.tier(*names[0]) == "disk"
         began = time.perf_counter()
         pages = await self._tiers.stage(names, _ROOM_SECONDS)
-        if pages:
-            self._measure(self.disk_meter, pages, began)
-        elif self._tiers.holds(*names[0]):
+        if not pages and self._tiers.holds(*names[0]):
             raise FetchError("slab_full", "the slab stayed full")
-        else:
+        if not pages:
             raise FetchError("disk", "a page was evicted or damaged")
+        if on_disk:
+            self._measure(self.disk_meter, pages, began)
         return pages
 
-    async def _bring(
-        self, request: Request, wanted: Wanted, origin: Origin, stage: Callable[[list[Name]], Awaitable[list[Page]]]
-    ) -> bool:
-        """Pass pages through the slab, batch by batch. `stage` holds there as many as it can, from the first."""
+    async def _bring(self, request: Request, wanted: Wanted, origin: Origin, stage: Stage) -> bool:
+        """Pass pages through the slab, batch by batch."""
         slab, queue = self._tiers.slab, deque(wanted)
         errors: list[FetchError] = []
 

@@ -12,17 +12,21 @@ import torch
 
 from kvferry_engine.cache.arena import Arena
 from kvferry_engine.cache.layout import Layout
+from kvferry_engine.captures import shapes
+from kvferry_engine.captures.recorder import Recorder
 from kvferry_engine.memory import measure_memory
 from kvferry_engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from kvferry_engine.models.families import build_model, parse_config, read_config, row_values
 from kvferry_engine.models.weights import Weights
 from kvferry_engine.runner import Pace, Runner
+from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT
 from kvferry_engine.sizing import Sizes, StepLimits, describe_capacity, size_caches
 from kvferry_kernels.backends import load_kernels
 from kvferry_kernels.devices import Device, open_device
 from kvferry_kernels.interface import Kernels
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
+from kvferry_protocol.messages import CaptureKind
 from kvferry_protocol.model_files import model_folder, text_digest
 from kvferry_protocol.settings import Role, WorkerSettings
 
@@ -50,6 +54,9 @@ class Loaded:
     fingerprint: str
     vocab_size: int
     folder: Path
+    capturable: list[CaptureKind]  # the kinds that the model has
+    captures: list[shapes.Capture]  # those of them that are enabled
+    capture_rows: int  # in one step
 
     @property
     def text_digest(self) -> str:
@@ -77,17 +84,45 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     layout = Layout(model.stores, settings.page_size, kernels.dtype.itemsize)
     limits = (policy.on_cpu if device.place.type == "cpu" else policy.on_gpu).override(settings)
     activation_bytes = 4 * (limits.tokens * row_values(config) + 2 * limits.seats * config.vocab_size)
-    memory = measure_memory(settings, device, activation_bytes)
-    longest = size_caches(settings, layout, memory, limits.tokens, config.max_position_embeddings).max_model_len
-    table_bytes = 4 * layout.lanes * limits.seats * -(-longest // layout.page_size)
-    memory = measure_memory(settings, device, activation_bytes + table_bytes)
-    sizes = size_caches(settings, layout, memory, limits.tokens, config.max_position_embeddings)
+    captures = shapes.enabled(settings, model.capture_shapes, layout)
+    capture_rows = shapes.step_rows(captures, limits.seats + SHORT_EXTENSION, limits.tokens)
+    capture_bytes = capture_rows * sum(capture.row_bytes for capture in captures)
+    for kind in shapes.KINDS:
+        if getattr(settings, f"enable_return_{kind}") and kind not in model.capture_shapes:
+            log.warning("this model has no %s, so requests for them will be refused", kind)
+
+    def size(table_bytes: int) -> Sizes:
+        # Each step in flight has a copy of its captures on the host.
+        on_device, on_host = activation_bytes + capture_bytes + table_bytes, STEPS_IN_FLIGHT * capture_bytes
+        memory, capture_blocks = (
+            measure_memory(settings, device, on_device, on_host),
+            sum(shapes.page_blocks(captures, layout)),
+        )
+        return size_caches(settings, layout, memory, limits.tokens, config.max_position_embeddings, capture_blocks)
+
+    sizes = size(4 * layout.lanes * limits.seats * -(-size(0).max_model_len // layout.page_size))
     log.info("%s", describe_capacity(layout, sizes, config.max_position_embeddings))
 
     arena = Arena(layout, sizes.blocks, limits.seats, sizes.max_model_len, device)
     model.bind(arena.layer_views(kernels))
-    runner = Runner(model, arena, kernels, device, limits.tokens, eager=settings.enforce_eager)
+    runner = Runner(
+        model, arena, Recorder(captures, capture_rows, device), device, limits.tokens, eager=settings.enforce_eager
+    )
     pace = runner.warm_up()
     identity = (checkpoint.identity(), fields, str(kernels.dtype), layout.page_size, kernels.layout, LAYOUT_VERSION)
     fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
-    return Loaded(device, kernels, arena, runner, pace, limits, sizes, fingerprint, config.vocab_size, folder)
+    return Loaded(
+        device,
+        kernels,
+        arena,
+        runner,
+        pace,
+        limits,
+        sizes,
+        fingerprint,
+        config.vocab_size,
+        folder,
+        list(model.capture_shapes),
+        captures,
+        capture_rows,
+    )

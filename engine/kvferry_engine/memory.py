@@ -11,7 +11,7 @@ from kvferry_kernels.devices import Device
 from kvferry_protocol.settings import WorkerSettings
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-_GPU_OVERHEAD_BYTES = 3 * 2**29  # the driver's context, library workspaces and CUDA graphs
+_GPU_OVERHEAD_BYTES = 2**31  # the driver's context, CUDA graphs, and the scratch of libraries and kernels
 
 
 def container_limit(files: tuple[Path, ...] = _CGROUP_LIMITS) -> int | None:
@@ -20,10 +20,11 @@ def container_limit(files: tuple[Path, ...] = _CGROUP_LIMITS) -> int | None:
     return next((int(text) for text in texts if text.isdigit() and int(text) < psutil.virtual_memory().total), None)
 
 
-def measure_memory(settings: WorkerSettings, device: Device, activation_bytes: int) -> Memory:
+def measure_memory(settings: WorkerSettings, device: Device, activation_bytes: int, host_bytes: int = 0) -> Memory:
+    """What is left once a step has taken so much on the device, and on the host."""
     on_device = device.spare_bytes(settings.gpu_memory_utilization / settings.device_workers)
     machine, limit = psutil.virtual_memory(), container_limit()
-    pending = activation_bytes if on_device is None else 0
+    pending = host_bytes + (activation_bytes if on_device is None else 0)
     most = (limit or machine.total) // settings.local_workers - psutil.Process().memory_info().rss - pending
     # Without a limit the machine is shared with programs that we know nothing of, so most of it is left to them.
     default = most * 2 // 3 if limit else min(most, machine.available // settings.local_workers - pending) // 3

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from kvferry_engine.cache.holding import Holding
 from kvferry_protocol.keys import page_keys
-from kvferry_protocol.messages import FinishReason, Message, Origin, Sampling, Source
+from kvferry_protocol.messages import UNTAKEN_BYTES, FinishReason, Message, Origin, Sampling, Source
 
 if TYPE_CHECKING:
+    from kvferry_engine.captures.track import Track
     from kvferry_engine.sampling.shaper import Shaper
 
 
@@ -26,6 +27,9 @@ class Request:
     shaper: Shaper | None = None
     shaped: int = 0  # tokens that its shaper has been sent
     unscored: range = range(0)  # the positions whose logits must still score the prompt's next token
+    tracks: tuple[Track, ...] = ()
+    untaken_bytes: int = 0  # of captures, sent and not yet passed on by the gateway
+    paused: bool = False  # until the gateway has caught up
 
     keys: list[bytes] = field(default_factory=list)
     arrival: int = 0
@@ -41,7 +45,7 @@ class Request:
     seat: int = -1
     leaving: bool = False  # gives up its seat and pages as soon as nothing is in flight
     fetching: bool = False
-    interrupt: Callable[[], object] | None = None  # ends its fetch's wait for a holder
+    interrupt: Callable[[], object] | None = None  # ends its wait for a holder or a grammar
     in_flight: int = 0  # steps, or a fetch, that may touch its pages
     cached: int = 0  # tokens that the worker's own tiers held
     prompt_end: int = 0  # after a preemption the prompt includes the answer so far
@@ -52,8 +56,17 @@ class Request:
         parent = self.keys[-1] if self.keys else self.root
         self.keys += page_keys(parent, self.tokens[len(self.keys) * page_size :], page_size)
 
-    def reusable_pages(self, page_size: int) -> int:
-        """How many pages may come from a cache. Logits come only from tokens that are computed here."""
-        if self.unscored:
-            return self.unscored.start // page_size
+    def owe(self, size: int) -> None:
+        self.untaken_bytes += size
+        self.paused = self.untaken_bytes > UNTAKEN_BYTES
+
+    def whole_pages(self, page_size: int) -> int:
+        """To sample, the last token must be computed here."""
         return (len(self.tokens) - (self.sampling is not None)) // page_size
+
+    def reusable_pages(self, page_size: int) -> int:
+        """How many pages may come from a cache. Logits and captures come only from tokens that are computed."""
+        pages = self.unscored.start // page_size if self.unscored else self.whole_pages(page_size)
+        for track in self.tracks:
+            pages = min(pages, track.scheduled // page_size)
+        return pages

@@ -12,13 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvferry_engine.cache.arena import Arena
+from kvferry_engine.captures.recorder import Recorder, Take
 from kvferry_engine.models.decoder import Decoder, Tail
 from kvferry_engine.request import Request
 from kvferry_engine.sampling.sampler import Draw, Result, Sampler
@@ -27,7 +28,7 @@ from kvferry_engine.scheduler import SHORT_EXTENSION, Step
 from kvferry_engine.tensors import host_tensor
 from kvferry_engine.tiers.tiers import Barrier
 from kvferry_kernels.devices import Device
-from kvferry_kernels.interface import Batch, Kernels
+from kvferry_kernels.interface import Batch
 from kvferry_protocol.messages import Sampling, Score
 
 _FEWEST_PROJECTED = 16
@@ -56,27 +57,35 @@ class _Scoring(NamedTuple):
 class _Inputs:
     """One step in host memory."""
 
-    rows: Tensor  # [3, rows]: tokens, positions, seats
+    rows: Tensor  # tokens, positions, seats, and then each kind of capture's places
     single_rows: int
     chunk_lengths: list[int]
     table_entries: Tensor | None  # [2, entries]: indices into the flattened tables, and blocks
     carried: Tensor | None  # [2, tokens]: rows of this step, and which of the last step's samples each takes
     sampled_rows: list[int]
     draw: Draw
+    replayed: bool  # from a graph or a tape
     scorings: Sequence[_Scoring] = ()
+    takes: Sequence[Take] = ()
     barrier: Barrier | None = None
+
+    @property
+    def whole(self) -> bool:
+        """Whether rows that are not sampled must pass through all layers too."""
+        return bool(self.scorings or self.takes) and not self.replayed
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, arena: Arena, kernels: Kernels[Any], device: Device, step_tokens: int, *, eager: bool
+        self, model: Decoder, arena: Arena, recorder: Recorder, device: Device, step_tokens: int, *, eager: bool
     ) -> None:
-        self._model, self._arena, self._kernels, self._device = model, arena, kernels, device
+        self._model, self._arena, self._recorder, self._device = model, arena, recorder, device
+        self._kernels = kernels = model.kernels
         _, seats, pages = arena.tables.shape
         self._timed_chunk = min(max(step_tokens // 8, 1), pages * arena.layout.page_size)
         self._most_captured = 0 if eager else kernels.captured_rows(min(seats + SHORT_EXTENSION, step_tokens))
         most_rows = max(step_tokens, self._most_captured)
-        self._rows = torch.zeros((3, -(-most_rows // 16) * 16), dtype=torch.int32, device=device.place)
+        self._rows = torch.zeros((3 + len(recorder), -(-most_rows // 16) * 16), dtype=torch.int32, device=device.place)
         self._captured: dict[int, Callable[[], Tensor]] = {}
         self._projected_rows = max(seats, _FEWEST_PROJECTED)  # memory is set aside for the logits of every seat
         self._sampler = Sampler(kernels, device, model.vocab_size)
@@ -102,6 +111,7 @@ class Runner:
         tokens: list[int] = []
         positions: list[int] = []
         seats: list[int] = []
+        takes: list[Take] = []
         carried, chunk_lengths, last_rows, scorings = [], [], {}, []
 
         def is_chunk(span: tuple[Request, int, int, bool]) -> bool:
@@ -115,6 +125,8 @@ class Runner:
                 following = request.tokens[first + 1 : last + 1]
                 scorings.append(_Scoring(request, len(tokens) + first - start, first + 1, following))
                 request.unscored = range(last, request.unscored.stop)
+            if request.tracks:
+                takes += self._recorder.takes(request, start, end, len(tokens))
             if start == len(request.tokens):
                 carried.append((len(tokens), self._sampler.index[request]))
                 tokens.append(0)
@@ -126,21 +138,23 @@ class Runner:
             if is_chunk(span):
                 chunk_lengths.append(end - start)
         single_rows = len(tokens) - sum(chunk_lengths)
-        if not chunk_lengths and not scorings and single_rows <= self._most_captured:
+        if replayed := not chunk_lengths and not scorings and single_rows <= self._most_captured:
             padding = self._kernels.captured_rows(single_rows) - single_rows
             single_rows += padding
             tokens, positions, seats = tokens + [0] * padding, positions + [0] * padding, seats + [-1] * padding
 
         sampled = [(request, end) for request, _, end, samples in step.spans if samples]
         return _Inputs(
-            rows=host_tensor((tokens, positions, seats)),
+            rows=host_tensor((tokens, positions, seats, *self._recorder.places(takes, len(tokens)))),
             single_rows=single_rows,
             chunk_lengths=chunk_lengths,
             table_entries=self._table_entries(step) if step.new_pages else None,
             carried=host_tensor(list(zip(*carried, strict=True)), np.int64) if carried else None,
             sampled_rows=[last_rows[request] for request, _ in sampled],
             draw=self._sampler.prepare(sampled, self._last),
+            replayed=replayed,
             scorings=scorings,
+            takes=takes,
             barrier=barrier,
         )
 
@@ -168,12 +182,14 @@ class Runner:
             inputs.barrier.evictions.result()
         with self._kernels.busy():
             outputs = self._forward(inputs, rows)
-            logits, slices = self._score_prompts(outputs.clone(), inputs) if inputs.scorings else (outputs, [])
+            recorded = self._recorder.download(inputs.takes) if inputs.takes else list
+            logits, slices = self._project(outputs.clone(), inputs) if inputs.whole else (outputs, [])
             sampled = self._sampler.launch(logits, inputs.draw) if inputs.sampled_rows else self._nothing()
 
         def wait() -> Result:
             result = sampled()
             result.prompt_scores = [(request, position, scores()) for request, position, scores in slices]
+            result.recorded = recorded()
             return result
 
         return wait
@@ -183,11 +199,11 @@ class Runner:
         done = self._device.download(self._sampler.samples[:0])
         return lambda: Result(done())
 
-    def _score_prompts(
+    def _project(
         self, hidden: Tensor, inputs: _Inputs
     ) -> tuple[Tensor, list[tuple[Request, int, Callable[[], list[Score]]]]]:
         """Project a few rows at a time, the sampled ones last. Returns the logits of those, and the scores to come."""
-        kernels, upload, slices = self._kernels, self._device.upload, []
+        kernels, upload, slices, logits = self._kernels, self._device.upload, [], hidden[:0]
         for request, row, position, tokens in inputs.scorings:
             assert request.sampling and request.sampling.prompt_logprobs is not None
             for start in range(0, len(tokens), self._projected_rows):
@@ -202,7 +218,7 @@ class Runner:
         return logits, slices
 
     def _forward(self, inputs: _Inputs, rows: int) -> Tensor:
-        """The logits of the sampled rows; or, if the step scores a prompt, the hidden states of all rows."""
+        """The logits of the sampled rows; or, of a `whole` step, the hidden states of all rows."""
         upload, sampled = self._device.upload, inputs.sampled_rows
         loads = inputs.barrier.loads if inputs.barrier else ()
 
@@ -210,17 +226,18 @@ class Runner:
             if loads:
                 loads[layer].result()()
 
-        if not inputs.chunk_lengths and not inputs.scorings and rows <= self._most_captured:
+        if inputs.replayed:
             for layer in range(len(loads)):  # a graph cannot wait in the middle
                 await_load(layer)
             logits = self._capture(rows)()
             in_place = sampled[-1] == len(sampled) - 1
             return logits[: len(sampled)] if in_place else self._kernels.take_rows(logits, upload(host_tensor(sampled)))
-        tokens, positions, seats = self._rows[:, :rows]
+        tokens, positions, seats = self._rows[:3, :rows]
         starts = upload(host_tensor(list(accumulate(inputs.chunk_lengths, initial=inputs.single_rows))))
         batch = Batch(positions, seats, inputs.single_rows, starts, max(inputs.chunk_lengths, default=0))
-        if inputs.scorings:
-            return self._kernels.run(partial(self._model.hidden, tokens, batch, await_load))
+        if inputs.whole:
+            sinks = self._recorder.sinks(self._rows[3:, :rows])
+            return self._kernels.run(partial(self._model.hidden, tokens, batch, await_load, sinks=sinks))
         if not sampled:
             return self._kernels.run(partial(self._model.fill, tokens, batch, await_load))
         indices = upload(host_tensor(sampled))
@@ -229,8 +246,9 @@ class Runner:
 
     def _capture(self, rows: int) -> Callable[[], Tensor]:
         if rows not in self._captured:
-            tokens, positions, seats = self._rows[:, :rows]
-            forward = partial(self._model.logits, tokens, _single_rows(positions, seats), lambda layer: None)
+            tokens, positions, seats = self._rows[:3, :rows]
+            batch, sinks = _single_rows(positions, seats), self._recorder.sinks(self._rows[3:, :rows])
+            forward = partial(self._model.logits, tokens, batch, lambda layer: None, sinks=sinks)
             self._captured[rows] = self._kernels.capture(forward)
         return self._captured[rows]
 
@@ -241,10 +259,13 @@ class Runner:
     def _warm_up(self) -> Pace:
         def seconds(single_rows: int, chunk_length: int) -> float:
             """Single rows are padding. A chunk needs a seat, but no page is in use yet, so it harms nothing."""
-            rows = np.zeros((3, single_rows + chunk_length))
-            rows[1, single_rows:], rows[2, :single_rows] = range(chunk_length), -1
+            rows = np.zeros((len(self._rows), single_rows + chunk_length))
+            rows[1, single_rows:], rows[2, :single_rows], rows[3:] = range(chunk_length), -1, -1
+            replayed = not chunk_length and single_rows <= self._most_captured
             draw = Draw.plain([Sampling(1, top_k=1)], [1])
-            inputs = _Inputs(host_tensor(rows), single_rows, [chunk_length] * bool(chunk_length), None, None, [0], draw)
+            inputs = _Inputs(
+                host_tensor(rows), single_rows, [chunk_length] * bool(chunk_length), None, None, [0], draw, replayed
+            )
             began = time.perf_counter()
             self._launch(inputs)()
             return time.perf_counter() - began

@@ -8,7 +8,7 @@ scheduled before the one before them is committed, so a request keeps its seat a
 from __future__ import annotations
 
 from bisect import insort
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
@@ -49,10 +49,12 @@ class Scheduler:
         started: Callable[[Request], None],
         filled: Callable[[Request], None],
         holds: Callable[[bytes, int], bool] | None = None,
+        capture_rows: int = 0,
     ) -> None:
         """`fetch` must bring a request's missing pages, and then call `fetched`. The next two report progress.
 
         `holds(key, group)` says whether any of the worker's tiers has a page; by default there is only the pool.
+        A step has at most `capture_rows` rows of requests that want captures, which must do for one for each seat.
         """
         self.pool = pool
         self.waiting: list[Request] = []
@@ -61,7 +63,7 @@ class Scheduler:
         self.seats = seats
         self.preemptions = 0
         self.prompt_tokens_computed = 0
-        self._step_tokens = step_tokens
+        self._step_tokens, self._capture_rows = step_tokens, capture_rows
         self._page_size = pool.layout.page_size
         self._fetch, self._started, self._filled = fetch, started, filled
         self._holds = holds or pool.holds
@@ -141,7 +143,7 @@ class Scheduler:
         roomy = True
         for request in self.decoding:  # a preemption removes only entries that the loop has not reached
             position = request.scheduled
-            if position + 1 >= request.max_length:
+            if position + 1 >= request.max_length or request.paused:
                 continue
             if position % self._page_size == 0 and not self._make_room(request):
                 roomy = False
@@ -166,7 +168,7 @@ class Scheduler:
             if self._follows(request):
                 index += 1
                 continue
-            ahead = (other for other in self.prompting if other.rank <= request.rank and not other.fetching)
+            ahead = (other for other in self._computable() if other.rank <= request.rank)
             backlog = sum(other.prompt_end - other.scheduled for other in ahead)
             # Room reserved long before its use would only push cached pages out.
             if (backlog >= self._step_tokens and not request.source) or not self._seat(request):
@@ -181,7 +183,7 @@ class Scheduler:
             shared = min(shared_pages(request.keys, leader.keys), most)
             tokens = shared * self._page_size
             coming = leader.computed < tokens or (leader.fetching and leader.holding.awaits(shared - 1))
-            if coming and tokens - leader.cached >= _WORTH_WAITING:
+            if coming and tokens - leader.cached >= _WORTH_WAITING and not leader.paused:
                 leader.holding.resume_points.add(shared)
                 return True
         return False
@@ -240,19 +242,31 @@ class Scheduler:
 
     def _schedule_prompts(self, step: Step) -> None:
         budget = self._step_tokens - len(step.spans)
-        ready = [
-            request for request in self.prompting if request.scheduled < request.prompt_end and not request.fetching
-        ]
+        ready = [request for request in self._computable() if request.scheduled < request.prompt_end]
         for request in sorted(ready, key=lambda request: request.prompt_end - request.scheduled > SHORT_EXTENSION):
             if budget <= 0:
                 return
-            self._start(request)
             end = min(request.prompt_end, request.scheduled + budget)
+            if request.tracks and (end := min(end, self._capture_limit(step, request))) == request.scheduled:
+                continue
+            self._start(request)
             budget -= end - request.scheduled
             samples = end == request.prompt_end and request.sampling is not None
             self._add_span(step, request, end, samples=samples, first=request.scheduled == request.computed)
             if samples:
                 insort(self.decoding, request, key=_by_arrival)
+
+    def _computable(self) -> Iterator[Request]:
+        return (request for request in self.prompting if not (request.fetching or request.paused))
+
+    def _capture_limit(self, step: Step, request: Request) -> int:
+        """The position up to which the step has room for a request's captures."""
+
+        def first(request: Request, start: int) -> int:
+            return max(start, min(track.scheduled for track in request.tracks))
+
+        used = sum(max(end - first(other, start), 0) for other, start, end, _ in step.spans if other.tracks)
+        return first(request, request.scheduled) + self._capture_rows - used
 
     def _add_span(self, step: Step, request: Request, end: int, *, samples: bool, first: bool = False) -> None:
         holding = request.holding

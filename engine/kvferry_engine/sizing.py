@@ -47,8 +47,16 @@ class Sizes:
     max_model_len: int
 
 
-def size_caches(settings: EngineSettings, layout: Layout, memory: Memory, step_tokens: int, model_limit: int) -> Sizes:
-    least_slab = max(group.blocks for group in layout.groups) * layout.block_bytes
+def size_caches(
+    settings: EngineSettings,
+    layout: Layout,
+    memory: Memory,
+    step_tokens: int,
+    model_limit: int,
+    capture_blocks: int = 0,
+) -> Sizes:
+    """`capture_blocks` hold one page of every capture that is enabled. Only half of the slab may be filling those."""
+    least_slab = max(2 * capture_blocks, *(group.blocks for group in layout.groups)) * layout.block_bytes
     # On a CPU the slab is the same memory as the cache, only a copy further away. Pinning it for a GPU takes time.
     usual_slab = (
         min(memory.host_default // 8, _CPU_SLAB_BYTES)

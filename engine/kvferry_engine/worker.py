@@ -34,6 +34,7 @@ from kvferry_protocol.messages import (
     Generate,
     Lease,
     Release,
+    Taken,
     ToWorker,
 )
 from kvferry_protocol.settings import Role, WorkerSettings
@@ -84,6 +85,8 @@ class Worker:
             },
             step_tokens=loaded.limits.tokens,
             seats=loaded.limits.seats,
+            captures=dict.fromkeys(loaded.capturable)
+            | {each.kind: (each.layers, each.width) for each in loaded.captures},
         )
 
     async def run(self) -> None:
@@ -157,9 +160,10 @@ class Worker:
         match message:
             case Fill() | Generate():
                 engine.submit(message, reader.send)
-            case Cancel():
-                if (request := engine.requests.get(message.id)) and request.send is reader.send:
-                    engine.cancel(request)
+            case Cancel() if (request := engine.requests.get(message.id)) and request.send is reader.send:
+                engine.cancel(request)
+            case Taken() if (request := engine.requests.get(message.id)) and request.send is reader.send:
+                engine.taken(request, message.size)
             case Lease() if peers:
                 self._tasks.create_task(engine.holder.lend(message, reader))
             case Release() if peers:

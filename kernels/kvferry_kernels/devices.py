@@ -44,6 +44,11 @@ class Device:
         values = tensor.tolist()
         return lambda: values
 
+    def snapshot(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Like `download`, for a tensor too large to be a list."""
+        copy = tensor.clone()
+        return lambda: copy
+
     def aside(self) -> AbstractContextManager[object]:
         """Work queued inside runs in order, beside the model's."""
         return nullcontext()
@@ -84,12 +89,16 @@ class CudaDevice(Device):
         return tensor.pin_memory().to(self.place, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Callable[[], list[int]]:
-        values = tensor.to("cpu", non_blocking=True)
+        copy = self.snapshot(tensor)
+        return lambda: copy().tolist()
+
+    def snapshot(self, tensor: Tensor) -> Callable[[], Tensor]:
+        copy = tensor.to("cpu", non_blocking=True)
         done = _mark()
 
-        def wait() -> list[int]:
+        def wait() -> Tensor:
             done.synchronize()
-            return values.tolist()
+            return copy
 
         return wait
 

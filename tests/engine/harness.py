@@ -12,7 +12,19 @@ from kvferry_decode.main import POLICY as DECODE
 from kvferry_engine.loading import load
 from kvferry_engine.worker import Worker
 from kvferry_prefill.main import POLICY as PREFILL
-from kvferry_protocol.messages import Accepted, Failed, Fill, Generate, Sampling, Scored, Source, Started, Tokens
+from kvferry_protocol.messages import (
+    Accepted,
+    Failed,
+    Fill,
+    Generate,
+    Rows,
+    Sampling,
+    Scored,
+    Source,
+    Started,
+    Taken,
+    Tokens,
+)
 from kvferry_protocol.settings import WorkerSettings
 from kvferry_protocol.wire import connect
 
@@ -33,6 +45,7 @@ class Answer:
     finish_reason: str
     scores: list
     prompt_scores: list
+    rows: dict  # the `Rows` messages of each kind
 
 
 class Client:
@@ -57,23 +70,33 @@ class Client:
             raise Refused(answer.reason, answer.message)
         assert isinstance(answer, Accepted)
 
-    async def start(self, prompt, max_tokens, *, through=None, source=None, salt=b"", answered=0, **sampling):
+    async def start(
+        self, prompt, max_tokens, *, through=None, source=None, salt=b"", answered=0, captures=(), **sampling
+    ):
         """Send a request, greedy unless told otherwise, and return its id. `through` is a prefill worker's client."""
         request_id = f"r{next(_ids)}"
         if through:
-            await through.submit(Fill(request_id, prompt[:-1], salt))
+            await through.submit(Fill(request_id, prompt[:-1], salt, captures=dict(captures)))
         options = Sampling(max_tokens, **{"temperature": 0.0} | sampling)
-        await self.submit(Generate(request_id, prompt, salt, options, through.source if through else source, answered))
+        await self.submit(
+            Generate(request_id, prompt, salt, options, through.source if through else source, answered, dict(captures))
+        )
         return request_id
 
     async def finish(self, request_id):
-        started = await self.inbox[request_id].get()
-        assert isinstance(started, Started)
-        tokens, scores, prompt_scores = [], [], []
+        started, tokens, scores, prompt_scores, rows = None, [], [], [], defaultdict(list)
         while True:
             output = await self.inbox[request_id].get()
             if isinstance(output, Failed):
                 raise Refused(output.reason, output.message)
+            if isinstance(output, Rows):
+                rows[output.kind].append(output)
+                self.connection.send(Taken(request_id, len(output.data)))
+                continue
+            if started is None:
+                started = output
+                assert isinstance(started, Started)
+                continue
             if isinstance(output, Scored):
                 assert output.start == 1 + len(prompt_scores)
                 assert not tokens
@@ -82,7 +105,7 @@ class Client:
             tokens += output.tokens
             scores += output.scores or ()
             if output.finish_reason:
-                return Answer(tokens, started.resumed_tokens, output.finish_reason, scores, prompt_scores)
+                return Answer(tokens, started.resumed_tokens, output.finish_reason, scores, prompt_scores, rows)
 
     async def generate(self, prompt, max_tokens, **options):
         return await self.finish(await self.start(prompt, max_tokens, **options))

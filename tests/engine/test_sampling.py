@@ -154,7 +154,8 @@ async def test_prompts_are_scored_through_windows_and_shared_kv(tmp_path, family
 
 def test_a_grammar_that_gives_up_tells_the_client_why():
     slow = SimpleNamespace(failure="too ambiguous", fill=lambda masks, row: masks[row].fill(0))
-    shaper = Shaper(Sampling(5), 3, slow)
+    shaper = Shaper(Sampling(5), 3)
+    shaper.constraint = slow
     shaper.take([1, 2, 3])
     adjustments([shaper], 64)
     assert (shaper.stuck_at, shaper.failure) == (3, "too ambiguous")

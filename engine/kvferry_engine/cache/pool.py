@@ -12,7 +12,7 @@ that someone pays for. Every held page is paid for or covered by its holder's re
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from kvferry_engine.cache.layout import Layout
 from kvferry_protocol.keys import page_id
@@ -30,8 +30,14 @@ class Page:
 
 
 class Pool:
-    def __init__(self, layout: Layout, blocks: int, *, spare_first: bool = False) -> None:
-        """With `spare_first`, spare pages' blocks are reused before free ones, which may not be mapped yet."""
+    def __init__(
+        self, layout: Layout, blocks: int, host_only: Sequence[int] = (), *, spare_first: bool = False
+    ) -> None:
+        """`host_only` has the blocks in a page of each group that follows the layout's.
+
+        With `spare_first`, spare pages' blocks are reused before free ones, which may not be mapped yet.
+        """
+        self.page_blocks = [*(group.blocks for group in layout.groups), *host_only]
         self._spare_first = spare_first
         self.layout = layout
         self.blocks = blocks
@@ -42,7 +48,7 @@ class Pool:
         self.evicted: Callable[[Page, bool], None] = lambda page, spare: None  # told before its blocks are reused
         self.kept: Callable[[bytes, int], None] = lambda key, group: None  # told what each request leaves, tail first
         self._free = list(reversed(range(blocks)))
-        self._cached: list[dict[bytes, Page]] = [{} for _ in layout.groups]
+        self._cached: list[dict[bytes, Page]] = [{} for _ in self.page_blocks]
         # Cached pages that nobody holds, oldest first. Spare ones are those after which no request is likely to resume.
         self._idle: OrderedDict[Page, None] = OrderedDict()
         self._spare: OrderedDict[Page, None] = OrderedDict()
@@ -62,7 +68,7 @@ class Pool:
 
     def allocate(self, group: int) -> Page:
         """A blank page, which the caller must `hold` at once."""
-        count = self.layout.groups[group].blocks
+        count = self.page_blocks[group]
         wanted = len(self._free) + count if self._spare_first else 0
         while len(self._free) < count or (self._spare and len(self._free) < wanted):
             spare = bool(self._spare)

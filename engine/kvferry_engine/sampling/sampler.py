@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry_engine.captures.recorder import Recorded
 from kvferry_engine.request import Request
 from kvferry_engine.sampling.scores import score
 from kvferry_engine.sampling.shaper import Shaper, adjustments
@@ -33,6 +34,7 @@ class Result:
     tokens: list[int]  # one for each span that samples
     scores: dict[Request, Score] = field(default_factory=dict)
     prompt_scores: list[tuple[Request, int, list[Score]]] = field(default_factory=list)  # from which position
+    recorded: Recorded = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -102,7 +104,7 @@ class Sampler:
 
     def warm_up(self, logits: Tensor) -> None:
         """Compile what only some requests use. `logits` has one row."""
-        shaper = Shaper(Sampling(1, logit_bias={0: 1}), 0, None)
+        shaper = Shaper(Sampling(1, logit_bias={0: 1}), 0)
         fields = map(self._device.upload, adjustments([shaper], self._vocab_size))
         shaped = self._kernels.adjust(logits, Adjustments(*fields))
         rows = SamplingRows(*map(self._device.upload, Draw.plain([Sampling(1)], [1]).rows))

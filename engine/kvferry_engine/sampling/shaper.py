@@ -29,8 +29,8 @@ def needs_shaper(sampling: Sampling) -> bool:
 
 
 class Shaper:
-    def __init__(self, sampling: Sampling, prompt_length: int, constraint: Constraint | None) -> None:
-        self.constraint = constraint
+    def __init__(self, sampling: Sampling, prompt_length: int) -> None:
+        self.constraint: Constraint | None = None  # set before the first step, if there is a grammar
         self.stuck_at: float = math.inf  # the position at which the grammar allows no token
         self.failure = "the grammar led to a point where it allows no token of this model"  # why, for the client
         # One entry for each token that is edited.

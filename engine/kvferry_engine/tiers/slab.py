@@ -21,13 +21,13 @@ _BATCH_BYTES = 16 * 2**20
 class Slab:
     def __init__(self, arena: Arena, blocks: int, device: Device, on_device: Pool) -> None:
         layout = arena.layout
-        self.pool = Pool(layout, blocks, spare_first=True)
+        self.pool = Pool(layout, blocks, on_device.page_blocks[len(layout.groups) :], spare_first=True)
         self.block_bytes = layout.block_bytes
         self.memory = device.host_empty(blocks * layout.block_bytes)
         self.copier = Copier(arena, self.memory, device)
         self.freed = Signal()
         self._on_device = on_device
-        self._page_blocks = [group.blocks for group in layout.groups]
+        self._page_blocks = on_device.page_blocks
         self._batch_blocks = max(min(blocks // 4, _BATCH_BYTES // layout.block_bytes), *self._page_blocks)
         self._bytes = self.memory.numpy().data
 

@@ -7,9 +7,9 @@ before anything else can write to the blocks concerned. Its `Barrier` tells the 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import repeat, takewhile
+from itertools import takewhile
 from typing import NamedTuple
 
 from kvferry_engine.cache.pool import Page, Pool
@@ -34,6 +34,7 @@ class Tiers:
     def __init__(self, device: Pool, slab: Slab, disk: Disk | None) -> None:
         self.device, self.slab, self.disk = device, slab, disk
         self.placed: Callable[[bytes, Tier | None], None] | None = None  # told each page's fastest tier as it changes
+        self._kv_groups = len(device.layout.groups)  # gateways route by these alone, and not by captures
         self._evicted: list[Page] = []
         self._loads: list[tuple[Page, Page]] = []  # on the device, and in the slab
         self._barrier: Barrier | None = None
@@ -42,7 +43,7 @@ class Tiers:
         device.evicted = self._write_back
         slab.pool.evicted = lambda page, spare: self._announce(page)
         if disk:
-            disk.changed = lambda page: self.placed(page, self.tier(*split_page_id(page))) if self.placed else None
+            disk.changed = lambda page: self._place(*split_page_id(page))
 
     def tier(self, key: bytes, group: int) -> Tier | None:
         if self.device.find(key, group):
@@ -56,9 +57,12 @@ class Tiers:
 
     def snapshot(self) -> Iterator[tuple[bytes, Tier]]:
         """Slowest tier first, so that a page's last mention is its fastest. Tiers may change while this is read."""
-        yield from zip(list(self.disk.pages if self.disk else ()), repeat("disk"))
-        yield from zip(self.slab.pool.page_ids(), repeat("host"))
-        yield from zip(self.device.page_ids(), repeat("device"))
+        tiers: dict[Tier, Iterable[bytes]] = {
+            "disk": list(self.disk.pages if self.disk else ()),
+            "host": self.slab.pool.page_ids(),
+            "device": self.device.page_ids(),
+        }
+        return ((page, tier) for tier, pages in tiers.items() for page in pages if page[-1] < self._kv_groups)
 
     def load(self, target: Page, source: Page) -> None:
         """Have the next `flush` copy a slab page to a device page, which counts as cached from now on."""
@@ -153,5 +157,8 @@ class Tiers:
             self._evicted.append(page)
 
     def _announce(self, page: Page) -> None:
-        if self.placed:
-            self.placed(page_id(page.key, page.group), self.tier(page.key, page.group))
+        self._place(page.key, page.group)
+
+    def _place(self, key: bytes, group: int) -> None:
+        if self.placed and group < self._kv_groups:
+            self.placed(page_id(key, group), self.tier(key, group))

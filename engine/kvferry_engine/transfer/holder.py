@@ -36,8 +36,9 @@ class Holder:
         self._tiers, self._filling, self._progress = tiers, filling, progress
 
     async def lend(self, lease: Lease, reader: Reader) -> None:
-        tiers, groups = self._tiers, len(self._tiers.device.layout.groups)
-        names = list(takewhile(lambda name: name[1] < groups, map(split_page_id, lease.pages)))
+        tiers = self._tiers
+        groups = {group for group, blocks in enumerate(tiers.slab.pool.page_blocks) if blocks}
+        names = list(takewhile(lambda name: name[1] in groups, map(split_page_id, lease.pages)))
 
         def ready() -> bool:
             return bool(names) and tiers.holds(*names[0])
