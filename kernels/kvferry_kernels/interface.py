@@ -209,9 +209,11 @@ class Kernels(ABC, Generic[Weight]):
         """`linear` without rounding its float32 result, for scores that decide a choice."""
         return self.linear(x, weight)
 
+    @abstractmethod
     def linear_heads(self, x: Tensor, weight: Weight) -> Tensor:
         """`[rows, heads, inputs]` to `[rows, heads, outputs]`, by a packed stack of one matrix for each head."""
 
+    @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         """Centre and normalize `[rows, size]`, then scale and shift by float32 vectors."""
 
@@ -249,9 +251,11 @@ class Kernels(ABC, Generic[Weight]):
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
         """`[rows, heads, head_dim]` to `[rows, heads * head_dim]`, reading pages in place. Padding rows give zeros."""
 
+    @abstractmethod
     def store_rows(self, x: Tensor, cache: PagedRows, batch: Batch) -> None:
         """Store `[rows, size]` in the cache."""
 
+    @abstractmethod
     def select(self, q: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch, top_k: int) -> Tensor:
         """The `top_k` positions, up to its own, that score highest for each row, the earlier on a tie.
 
@@ -260,6 +264,7 @@ class Kernels(ABC, Generic[Weight]):
         row has only -1. Whatever the scores are, NaN included, the positions are distinct and can be seen.
         """
 
+    @abstractmethod
     def latent_attention(
         self, q: Tensor, q_rotary: Tensor, cache: Latents, batch: Batch, scale: float, selected: Tensor | None = None
     ) -> Tensor:
@@ -288,6 +293,7 @@ class Kernels(ABC, Generic[Weight]):
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """Rows `rows` (int32) of a two-dimensional activation."""
 
+    @abstractmethod
     def put_rows(self, x: Tensor, out: Tensor, places: Tensor) -> None:
         """Copy each row of int32 `[rows, size]` to the row of `out` that `places` (int32) names, unless that is -1."""
 

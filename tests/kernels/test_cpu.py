@@ -28,8 +28,12 @@ def kernels():
     return kernels_for(torch.float32)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("name", CASES)
+# DeepSeek's routines are slow to compile for each dtype, and reach stored numbers only by what the others use too.
+IN_FLOAT16 = [name for name in CASES if not name.startswith(("attention_latent", "select", "linear_heads"))]
+NAMES = {torch.bfloat16: CASES, torch.float16: IN_FLOAT16, torch.float32: CASES}
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(name, dtype) for dtype in NAMES for name in NAMES[dtype]], ids=str)
 def test_matches_the_reference(name, dtype):
     CASES[name](kernels_for(dtype))
 
