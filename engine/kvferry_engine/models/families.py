@@ -100,7 +100,7 @@ def row_values(config: PreTrainedConfig) -> int:
     layer_inputs = config.num_hidden_layers * field("hidden_size_per_layer_input")
     shared = 3 * field("n_shared_experts") * field("moe_intermediate_size")
     # In latent attention, each head's query and its result are both as wide as the latent.
-    latent_head = 2 * field("kv_lora_rank") + field("qk_head_dim") + field("v_head_dim")
+    latent_head = 2 * (field("kv_lora_rank") + field("qk_head_dim") + field("v_head_dim"))
     indexer = field("index_n_heads") * (field("index_head_dim") + 1) + field("index_topk")
     latent = config.num_attention_heads * latent_head + 2 * field("q_lora_rank") + indexer
     return 12 * config.hidden_size + 3 * inner + experts * per_expert + shared + 4 * layer_inputs + latent
