@@ -18,9 +18,9 @@ from torch import Tensor
 from kvferry_kernels.interface import Attend, Batch, PagedKV
 from kvferry_kernels.triton.card import Card
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen nothing yet never computes inf - inf
-_MAX_SPLITS = 64
+LOG2_E = tl.constexpr(math.log2(math.e))
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a query that has seen nothing yet never computes inf - inf
+MOST_SPLITS = 64
 
 
 class Tiles(NamedTuple):
@@ -86,19 +86,19 @@ def _absorb(
 @triton.jit
 def _nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A running softmax: the weighted sum of values, the peak score, and the total of the weights."""
-    peak = tl.full([QUERIES], _NO_SCORE, tl.float32)
+    peak = tl.full([QUERIES], NO_SCORE, tl.float32)
     return tl.zeros([QUERIES, WIDTH], tl.float32), peak, tl.zeros([QUERIES], tl.float32)
 
 
 @triton.jit
 def _with_sink(total: tl.tensor, peak: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
     if sinks is not None:
-        total += tl.exp2(tl.minimum(tl.load(sinks + head) * _LOG2_E - peak, 126.0))
+        total += tl.exp2(tl.minimum(tl.load(sinks + head) * LOG2_E - peak, 126.0))
     return total
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     chunk_starts: tl.tensor, chunks: tl.tensor, tile: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The chunk that a program serves, and which of its tiles.
@@ -133,7 +133,7 @@ def chunks_kernel(
     # Backwards, because a chunk's last tiles have the most to read and should start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = program % KV_HEADS
-    chunk, tile = _find_tile(chunk_starts, chunks, program // KV_HEADS, GROUP, QUERIES)
+    chunk, tile = find_tile(chunk_starts, chunks, program // KV_HEADS, GROUP, QUERIES)
     first_row = tl.load(chunk_starts + chunk)
     count = (tl.load(chunk_starts + chunk + 1) - first_row) * GROUP
     if tile * QUERIES >= count:
@@ -178,7 +178,7 @@ def chunks_kernel(
 
 
 @triton.jit
-def _split_row(
+def split_row(
     positions: tl.tensor, seats: tl.tensor, row: tl.tensor, splits: tl.tensor, least: tl.tensor,
     WINDOW: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
@@ -207,7 +207,7 @@ def single_rows_kernel(
     """Attend to one split of one row's context, leaving its result and its weight for `merge_splits_kernel`."""
     row, split = tl.program_id(0) // KV_HEADS, tl.program_id(2)
     kv_head = tl.program_id(0) % KV_HEADS
-    low, high, origin, span, used = _split_row(positions, seats, row, splits, least, WINDOW, CHUNK, KEYS)
+    low, high, origin, span, used = split_row(positions, seats, row, splits, least, WINDOW, CHUNK, KEYS)
     if split >= used:
         return
 
@@ -239,15 +239,28 @@ def merge_splits_kernel(
     MAX_SPLITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     vector = tl.program_id(0)  # numbered by row, then head
-    _, _, _, _, used = _split_row(positions, seats, vector // HEADS, splits, least, WINDOW, CHUNK, KEYS)
+    _, _, _, _, used = split_row(positions, seats, vector // HEADS, splits, least, WINDOW, CHUNK, KEYS)
     split, column = tl.arange(0, MAX_SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     slot = vector * splits + split
-    log_total = tl.load(log_totals + slot, split < used, _NO_SCORE)
+    log_total = tl.load(log_totals + slot, split < used, NO_SCORE)
     partial = tl.load(partials + slot[:, None] * DIM + column, (split < used)[:, None] & (column < DIM)[None, :], 0.0)
     peak = tl.max(log_total, 0)
     weight = tl.exp2(log_total - peak)  # all ones for padding, whose partials are all zeros
     total = _with_sink(tl.sum(weight, 0), peak, sinks, vector % HEADS)
     tl.store(out + vector * DIM + column, tl.sum(partial * weight[:, None], 0) / total, column < DIM)
+
+
+def merge_splits(
+    out: Tensor, partials: Tensor, log_totals: Tensor, least: int, batch: Batch, keys: int, window: int,
+    chunk: int = 0, sinks: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Join the splits that `split_row` made with these arguments."""
+    rows, heads, splits, size = partials.shape
+    width = min(max(16, triton.next_power_of_2(size)), 128)
+    merge_splits_kernel[(rows * heads, triton.cdiv(size, width))](
+        out, partials, log_totals, splits, least, batch.positions, batch.seats, sinks,
+        HEADS=heads, DIM=size, WINDOW=window, CHUNK=chunk, KEYS=keys, MAX_SPLITS=MOST_SPLITS, WIDTH=width,
+    )  # fmt: skip
 
 
 def _launch_options(
@@ -264,7 +277,7 @@ def _launch_options(
     return dict(  # noqa: C408
         q=q, keys=cache.keys, values=cache.values, table=cache.table, positions=batch.positions, seats=batch.seats,
         q_stride=q.stride(0), block_stride=cache.keys.stride(0), table_stride=cache.table.stride(0),
-        scale=attend.scale * _LOG2_E.value,
+        scale=attend.scale * LOG2_E.value,
         KV_HEADS=kv_heads, GROUP=q.shape[1] // kv_heads, DIM=head_dim, PAGE=page_size,
         WINDOW=attend.window, CHUNK=attend.chunk, QUERIES=chosen.queries, KEYS=chosen.keys, WIDTH=width,
         num_warps=chosen.warps, num_stages=chosen.stages,
@@ -287,15 +300,10 @@ def attend_single_rows(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, att
     # short ones does not hold up the step.
     least = 128 if programs < card.processors else 512
     reach = min(limit for limit in (cache.table.shape[1] * options["PAGE"], attend.window, attend.chunk) if limit)
-    splits = min(max(4, 16 * card.processors // programs), triton.cdiv(reach, least), _MAX_SPLITS)
+    splits = min(max(4, 16 * card.processors // programs), triton.cdiv(reach, least), MOST_SPLITS)
 
     partials = q.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
     log_totals = q.new_empty((rows, heads, splits), dtype=torch.float32)
     grid = (programs, triton.cdiv(options["GROUP"], options["QUERIES"]), splits)
     single_rows_kernel[grid](partials, log_totals, splits, least, **options)
-    width = min(options["WIDTH"], 128)
-    merge_splits_kernel[(rows * heads, triton.cdiv(head_dim, width))](
-        out, partials, log_totals, splits, least, batch.positions, batch.seats, attend.sinks,
-        HEADS=heads, DIM=head_dim, WINDOW=attend.window, CHUNK=attend.chunk, KEYS=options["KEYS"],
-        MAX_SPLITS=_MAX_SPLITS, WIDTH=width,
-    )  # fmt: skip
+    merge_splits(out, partials, log_totals, least, batch, options["KEYS"], attend.window, attend.chunk, attend.sinks)

@@ -1,4 +1,4 @@
-"""Binds the Triton kernels to the interface. Dense products and row lookups stay with PyTorch, as in the reference."""
+"""Binds the Triton kernels to the interface. Plain products and row lookups stay with PyTorch, as in the reference."""
 
 from __future__ import annotations
 
@@ -14,16 +14,19 @@ from kvferry_kernels.interface import (
     Attend,
     Batch,
     Experts,
+    Latents,
     PagedKV,
+    PagedRows,
     Rope,
     Router,
     SamplingRows,
 )
 from kvferry_kernels.reference import DenseWeight, ReferenceKernels
-from kvferry_kernels.triton import attention, elementwise, rowwise, sampling, scoring
+from kvferry_kernels.triton import attention, elementwise, latent, products, rowwise, sampling, scoring, selection
 from kvferry_kernels.triton.card import Card
 from kvferry_kernels.triton.experts import mix, route
 from kvferry_kernels.triton.graphs import GraphPool
+from kvferry_kernels.triton.rows import put_rows, store_rows
 
 
 class TritonKernels(ReferenceKernels):
@@ -41,6 +44,15 @@ class TritonKernels(ReferenceKernels):
                 f"keys and values need contiguous pages at one stride, not {keys.stride()} and {values.stride()}"
             )
         return super().page_views(keys, values, kv_heads, head_dim)
+
+    def wide_linear(self, x: Tensor, weight: DenseWeight) -> Tensor:
+        return products.wide_linear(x, weight)
+
+    def linear_heads(self, x: Tensor, weight: DenseWeight) -> Tensor:
+        return products.linear_heads(x, weight)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return rowwise.layer_norm(x, weight, bias, eps)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         return rowwise.rms_norm(x, weight, eps, residual)
@@ -68,6 +80,17 @@ class TritonKernels(ReferenceKernels):
             attention.attend_chunks(out, q, cache, batch, attend, self._card)
         return out.flatten(1)
 
+    def store_rows(self, x: Tensor, cache: PagedRows, batch: Batch) -> None:
+        store_rows(x, cache, batch)
+
+    def select(self, q: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch, top_k: int) -> Tensor:
+        return selection.select(q, head_weights, keys, batch, top_k, self._card)
+
+    def latent_attention(
+        self, q: Tensor, q_rotary: Tensor, cache: Latents, batch: Batch, scale: float, selected: Tensor | None = None
+    ) -> Tensor:
+        return latent.latent_attention(q, q_rotary, cache, batch, scale, selected, self._card)
+
     def gated(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         return elementwise.gated(gate, up, activation)
 
@@ -79,6 +102,9 @@ class TritonKernels(ReferenceKernels):
         out = mix(x, experts, chosen, shares, self._card, first=address not in self._mixed)
         self._mixed.add(address)
         return out
+
+    def put_rows(self, x: Tensor, out: Tensor, places: Tensor) -> None:
+        put_rows(x, out, places)
 
     def adjust(self, logits: Tensor, adjustments: Adjustments) -> Tensor:
         return scoring.adjust(logits, adjustments)

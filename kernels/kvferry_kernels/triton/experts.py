@@ -37,32 +37,61 @@ _FOR_MANY_PAIRS = {227: Tiles(128, 128, 64, 8, 4), 99: Tiles(128, 64, 64, 8, 3),
 _FOR_FLOAT32 = Tiles(16, 32, 32, 4, 2)  # exact products do not run on tensor cores
 
 
+@triton.jit
+def _best(rank: tl.tensor, free: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Each row's largest free rank, and the lowest expert that has it."""
+    rank = tl.where(rank == rank, rank, float("inf"))  # NaN equals no maximum, which would leave nothing to choose
+    best = tl.max(tl.where(free, rank, float("-inf")), 1, keep_dims=True)
+    return best, tl.min(tl.where(free & (rank == best), expert, EXPERTS - 1), 1, keep_dims=True)
+
+
+@triton.jit
+def _in_best_groups(
+    rank: tl.tensor, expert: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """`rank`, with -inf for the experts of the other groups."""
+    group, worth = expert // (EXPERTS // GROUPS), tl.zeros(rank.shape, tl.float32)
+    for number in range(GROUPS):
+        first, leader = _best(rank, group == number, expert, EXPERTS)
+        second, _ = _best(rank, (group == number) & (expert != leader), expert, EXPERTS)
+        worth = tl.where(group == number, first + second, worth)
+    barred = tl.broadcast_to(expert < EXPERTS, rank.shape)
+    for _turn in range(TOP_GROUPS):
+        barred &= group != _best(worth, barred, expert, EXPERTS)[1] // (EXPERTS // GROUPS)
+    return tl.where(barred, float("-inf"), rank)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def route_kernel(
-    chosen: tl.tensor, shares: tl.tensor, logits: tl.tensor, scales: tl.tensor, logits_stride: tl.tensor,
-    rows: tl.tensor,
+    chosen: tl.tensor, shares: tl.tensor, logits: tl.tensor, scales: tl.tensor, bias: tl.tensor,
+    logits_stride: tl.tensor, rows: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-    RANKS: tl.constexpr,
+    RANKS: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, NORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, expert, real = tile_of(rows, EXPERTS, ROWS, WIDTH)
-    logit = tl.load(logits + row * logits_stride + expert, real, 0.0).to(tl.float32)
-    logit = tl.where(logit == logit, logit, float("inf"))  # NaN equals no maximum, which would leave nothing to choose
+    logits += row * logits_stride
+    merit = tl.load(logits + expert, real, 0.0).to(tl.float32)
+    if bias is not None:
+        merit = tl.sigmoid(merit) + tl.load(bias + expert, expert < EXPERTS, 0.0)
+        merit = _in_best_groups(merit, expert, EXPERTS, GROUPS, TOP_GROUPS)
     free, ranks = tl.broadcast_to(expert < EXPERTS, ROWS, WIDTH), tl.arange(0, RANKS)[None, :]
-    winners, scores = tl.zeros([ROWS, RANKS], tl.int32), tl.full([ROWS, RANKS], float("-inf"), tl.float32)
+    winners = tl.zeros([ROWS, RANKS], tl.int32)
     for rank in range(TOP_K):
-        best = tl.max(tl.where(free, logit, float("-inf")), 1, keep_dims=True)
-        winner = tl.min(tl.where(free & (logit == best), expert, EXPERTS - 1), 1, keep_dims=True)
+        _, winner = _best(merit, free, expert, EXPERTS)
         free &= expert != winner
-        winners, scores = tl.where(ranks == rank, winner, winners), tl.where(ranks == rank, best, scores)
+        winners = tl.where(ranks == rank, winner, winners)
 
+    pair, mask = row * TOP_K + ranks, (row < rows) & (ranks < TOP_K)
+    scores = tl.where(ranks < TOP_K, tl.load(logits + winners, mask, 0.0).to(tl.float32), float("-inf"))
     if SOFTMAX:
         share = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
         share /= tl.sum(share, 1, keep_dims=True)
     else:
         share = tl.sigmoid(scores)
+    if NORMALIZE:
+        share /= tl.sum(share, 1, keep_dims=True) + 1e-20
     if scales is not None:
         share *= tl.load(scales + winners)
-    pair, mask = row * TOP_K + ranks, (row < rows) & (ranks < TOP_K)
     tl.store(chosen + pair, winners, mask)
     tl.store(shares + pair, share, mask)
 
@@ -71,11 +100,12 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     rows, count = logits.shape
     chosen, shares = (logits.new_empty((rows, router.top_k), dtype=dtype) for dtype in (torch.int32, torch.float32))
     width = triton.next_power_of_2(count)
-    tile_rows = max(1, _ROUTED_LOGITS // width)
+    tile_rows, grouping = max(1, _ROUTED_LOGITS // width), router.grouping
     route_kernel[(triton.cdiv(rows, tile_rows),)](
-        chosen, shares, logits, router.scales, logits.stride(0), rows,
+        chosen, shares, logits, router.scales, grouping and grouping.bias, logits.stride(0), rows,
         EXPERTS=count, TOP_K=router.top_k, SOFTMAX=router.shares == "softmax", ROWS=tile_rows, WIDTH=width,
-        RANKS=triton.next_power_of_2(router.top_k),
+        RANKS=triton.next_power_of_2(router.top_k), GROUPS=grouping and grouping.groups,
+        TOP_GROUPS=grouping and grouping.top_groups, NORMALIZE=grouping and grouping.normalize,
     )  # fmt: skip
     return chosen, shares
 

@@ -1,4 +1,4 @@
-"""The operations that treat each row alone: RMSNorm, and RoPE with or without the KV write.
+"""The operations that treat each row alone: the norms, and RoPE with or without the KV write.
 
 Each reads and writes its data once. A program takes about `_TILE` elements, as part of a long vector or as several
 short ones, and row offsets are 64-bit because a step's activations can pass 2**31 elements.
@@ -54,6 +54,33 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> 
     return out
 
 
+@triton.jit(do_not_specialize=["rows"])
+def layer_norm_kernel(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, x_stride: tl.tensor, rows: tl.tensor,
+    eps: tl.tensor, SIZE: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row, _ = _rows_and_heads(tl.program_id(0), 1, VECTORS)
+    column = tl.arange(0, WIDTH)[None, :]
+    mask = (row < rows) & (column < SIZE)
+    given = tl.load(x + row * x_stride + column, mask, 0.0).to(tl.float32)
+    centred = tl.where(mask, given - tl.sum(given, 1, keep_dims=True) / SIZE, 0.0)
+    normal = centred * tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / SIZE + eps)
+    scale, shift = tl.load(weight + column, column < SIZE), tl.load(bias + column, column < SIZE)
+    tl.store(out + row * SIZE + column, normal * scale + shift, mask)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    rows, size = x.shape
+    width = triton.next_power_of_2(size)
+    vectors = max(1, _TILE // width)
+    out = x.new_empty(x.shape)
+    layer_norm_kernel[(triton.cdiv(rows, vectors),)](
+        out, x, weight, bias, x.stride(0), rows, eps,
+        SIZE=size, VECTORS=vectors, WIDTH=width, num_warps=min(16, vectors * width // 512),
+    )  # fmt: skip
+    return out
+
+
 @triton.jit(do_not_specialize=["rows", "period"], do_not_specialize_on_alignment=["positions"])
 def rotation_kernel(
     out: tl.tensor, positions: tl.tensor, frequencies: tl.tensor, magnitude: tl.tensor, growth: tl.tensor,
@@ -97,23 +124,23 @@ def _rotate(
 @triton.jit(do_not_specialize=["rows"])
 def rotate_kernel(
     q: tl.tensor, cos_sin: tl.tensor, q_stride: tl.tensor, rows: tl.tensor,
-    HEADS: tl.constexpr, HALF: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = _rows_and_heads(tl.program_id(0), HEADS, VECTORS)
     column = tl.arange(0, WIDTH)[None, :]
-    query = q + row * q_stride + head * (2 * HALF) + column
+    query = q + row * q_stride + head * DIM + column
     _rotate(query, query, cos_sin, row, (row < rows) & (column < HALF), HALF, WIDTH)
 
 
-def _rotated_tile(q: Tensor) -> dict[str, int]:
-    _, heads, head_dim = q.shape
-    width = triton.next_power_of_2(head_dim // 2)
-    return {"HEADS": heads, "HALF": head_dim // 2, "VECTORS": max(1, _TILE // (2 * width)), "WIDTH": width}
+def _rotated_tile(q: Tensor, cos_sin: Tensor) -> dict[str, int]:
+    half = cos_sin.shape[1] // 2
+    width = triton.next_power_of_2(half)
+    return {"HEADS": q.shape[1], "HALF": half, "VECTORS": max(1, _TILE // (2 * width)), "WIDTH": width}
 
 
 def rotate(q: Tensor, cos_sin: Tensor) -> None:
-    (rows, heads, _), tile = q.shape, _rotated_tile(q)
-    rotate_kernel[(triton.cdiv(rows * heads, tile["VECTORS"]),)](q, cos_sin, q.stride(0), rows, **tile)
+    (rows, heads, head_dim), tile = q.shape, _rotated_tile(q, cos_sin)
+    rotate_kernel[(triton.cdiv(rows * heads, tile["VECTORS"]),)](q, cos_sin, q.stride(0), rows, DIM=head_dim, **tile)
 
 
 @triton.jit(do_not_specialize=["rows", "table_stride"], do_not_specialize_on_alignment=["positions", "seats", "table"])
@@ -127,7 +154,7 @@ def rope_and_store_kernel(
     """The first programs rotate the queries, and the rest store keys and values."""
     q_tiles = tl.cdiv(rows * HEADS, VECTORS)
     if tl.program_id(0) < q_tiles:
-        rotate_kernel(q, cos_sin, q_stride, rows, HEADS, HALF, VECTORS, WIDTH)
+        rotate_kernel(q, cos_sin, q_stride, rows, HEADS, 2 * HALF, HALF, VECTORS, WIDTH)
     else:
         column = tl.arange(0, WIDTH)[None, :]
         row, head = _rows_and_heads(tl.program_id(0) - q_tiles, KV_HEADS, VECTORS)
@@ -143,7 +170,7 @@ def rope_and_store_kernel(
 
 
 def rope_and_store(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
-    (rows, heads, _), (_, kv_heads, page_size, _), tile = q.shape, cache.keys.shape, _rotated_tile(q)
+    (rows, heads, _), (_, kv_heads, page_size, _), tile = q.shape, cache.keys.shape, _rotated_tile(q, cos_sin)
     vectors = tile["VECTORS"]
     rope_and_store_kernel[(triton.cdiv(rows * heads, vectors) + triton.cdiv(rows * kv_heads, vectors),)](
         q, k, v, cache.keys, cache.values, cos_sin, batch.positions, batch.seats, cache.table,
