@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -11,14 +12,17 @@ from torch import Tensor
 
 from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.kernels import PAGE, SWIGLU, random_cache, random_experts
-from kvferry_kernels.interface import Attend, Batch, Router
-from tests.kernels import cases, copy_cases
+from kvferry_kernels.interface import Attend, Batch, Latents, PagedRows, Router
+from tests.kernels import cases, copy_cases, latent_cases
 
 # Every case runs in the dtype that models are served in. The other dtypes differ only in tiles and rounding.
 _IN_EVERY_DTYPE = (
     "rms_norm_wide_with_residual",
     "gated_silu",
     "attention_sinks_in_a_window",
+    "attention_latent_real_sizes",
+    "attention_latent_sparse_real_sizes",
+    "select_real_sizes",
     "experts_many_rows",
     "sample_every_way",
     "adjust_edits_and_masks",
@@ -28,6 +32,7 @@ _IN_EVERY_DTYPE = (
 
 def run(bench: Bench) -> None:
     _compare_kernels(bench)
+    _compare_latent(bench)
     _compare_copies(bench)
     with bench.checking("graphs that share memory replay new positions and routings as eager launches do"):
         _compare_graphs(bench)
@@ -57,6 +62,18 @@ def _compare_kernels(bench: Bench) -> None:
             cases.check_experts(bench.kernels(), rows, *sizes, SWIGLU, bias=True)
 
 
+def _compare_latent(bench: Bench) -> None:
+    scale = bench.scale.latent
+    spans = {"singles": ((scale.contexts[-1] - 1, 1), None, (0, 1)), "chunks": ((scale.top_k - 2, 5),)}
+    step = latent_cases.LatentStep(**spans, heads=scale.heads, size=scale.latent, rotary=scale.rotary)
+    for name, top_k in (("dense", 0), ("sparse", scale.top_k)):
+        with bench.checking(f"{name} latent attention at DeepSeek's shape"):
+            latent_cases.check_latent_attention(bench.kernels(), replace(step, top_k=top_k))
+    with bench.checking("the indexer at DeepSeek's shape"):
+        step = replace(step, heads=scale.index_heads, size=scale.index_size, top_k=scale.top_k, spread=3)
+        latent_cases.check_select(bench.kernels(), step)
+
+
 def _compare_copies(bench: Bench) -> None:
     def place(allocate: Callable[[int], Tensor], data: Tensor) -> Tensor:
         return allocate(data.numel()).view(data.shape).copy_(data)
@@ -82,7 +99,15 @@ def _compare_graphs(bench: Bench) -> None:
         x = kernels.linear(kernels.attention(q[: batch.single_rows], cache, batch, Attend(0.1)), weight)
         return kernels.experts(x, experts, *kernels.route(x[:, : mixture.experts], Router(mixture.top_k, "softmax")))
 
-    passes = [partial(forward, Batch(positions[:n], seats[:n], n, cases.ints([n], place), 0)) for n in (4, 2)]
+    def sparse(batch: Batch) -> Tensor:
+        rows, queries = PagedRows(cache.keys[:, 0], cache.table), q[: batch.single_rows]
+        selected = kernels.select(queries, queries[..., 0].float(), rows, batch, bench.scale.latent.top_k)
+        rotary = PagedRows(cache.values.flatten(1)[:, : PAGE * 16].unflatten(1, (PAGE, 16)), cache.table)
+        q_rotary = queries[..., :16].contiguous()
+        return kernels.latent_attention(queries, q_rotary, Latents(rows, rotary), batch, 0.1, selected)
+
+    batches = [Batch(positions[:n], seats[:n], n, cases.ints([n], place), 0) for n in (4, 2)]
+    passes = [*(partial(forward, batch) for batch in batches), partial(sparse, batches[0])]
     replays = [kernels.capture(eager) for eager in passes]
     for step in ([[longest - 1, 0, 7, 0], [3, 1, 0, -1]], [[1, longest // 2, 0, 0], [0, 2, -1, -1]]):
         positions[:], seats[:] = cases.ints(step, place)

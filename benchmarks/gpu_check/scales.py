@@ -64,9 +64,29 @@ class Shape:
 
 
 @dataclass(frozen=True, slots=True)
+class LatentScale:
+    """One layer of DeepSeek-V3.2, and the steps that it is timed on."""
+
+    hidden: int = 7168
+    heads: int = 128
+    head_dim: int = 128
+    latent: int = 512
+    rotary: int = 64
+    index_heads: int = 64
+    index_size: int = 128
+    top_k: int = 2048
+    experts: int = 256
+    longest: int = 163840
+    contexts: tuple[int, ...] = (4096, 32768)
+    single_rows: tuple[int, ...] = (1, 32)
+    chunk: int = 256
+
+
+@dataclass(frozen=True, slots=True)
 class Scale:
     shape: Shape
     mixture: Shape
+    latent: LatentScale
     interpreted: bool = False
     dtype: torch.dtype = torch.bfloat16
     case_stride: int = 1  # every n-th comparison is made
@@ -88,7 +108,7 @@ class Scale:
 
 
 _GPT_OSS = Shape(8, 2880, 2880, 64, 8, 64, 201088, experts=32, top_k=4, window=128)  # a third of gpt-oss-20b's layers
-_8B = Scale(Shape(32, 4096, 14336, 32, 8, 128, 128256), _GPT_OSS)
+_8B = Scale(Shape(32, 4096, 14336, 32, 8, 128, 128256), _GPT_OSS, LatentScale())
 SCALES = {
     "8b": _8B,
     "1b": replace(
@@ -100,6 +120,7 @@ SCALES = {
     "tiny": Scale(
         Shape(1, 32, 48, 2, 1, 16, 512),
         Shape(2, 32, 32, 2, 1, 16, 512, experts=2, top_k=1, window=8),
+        LatentScale(32, 2, 16, 32, 16, 2, 16, 8, 16, longest=128, contexts=(64,), single_rows=(1,), chunk=2),
         interpreted=True,
         dtype=torch.float16,  # the interpreter's bfloat16 arithmetic is wrong
         case_stride=24,

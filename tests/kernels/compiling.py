@@ -22,7 +22,18 @@ from triton.runtime.jit import JITFunction
 
 import kvferry_kernels.triton
 from kvferry_kernels import hicache
-from kvferry_kernels.interface import Adjustments, Attend, Experts, PagedKV, Rope, Router, SamplingRows
+from kvferry_kernels.interface import (
+    Adjustments,
+    Attend,
+    Experts,
+    Grouping,
+    Latents,
+    PagedKV,
+    PagedRows,
+    Rope,
+    Router,
+    SamplingRows,
+)
 from kvferry_kernels.triton import TritonKernels
 from kvferry_kernels.triton.card import Card
 from tests.kernels.cases import make_batch
@@ -87,6 +98,9 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
+ints = partial(empty, dtype=torch.int32)
+
+
 def launch_rowwise(kernels, batch, hidden, intermediate, vocabulary, activation="silu"):
     rows, dtype = len(batch.seats), kernels.dtype
     x, logits = empty(rows, hidden, dtype=dtype), empty(rows, vocabulary, dtype=dtype)
@@ -105,7 +119,7 @@ def launch_sampling(kernels, batch, vocabulary):
 def launch_scoring(kernels, batch, vocabulary):
     """The numbers of entries, masks and alternatives follow the step, and each is 0 in the smallest."""
     rows, some = len(batch.seats), batch.single_rows - 1
-    logits, ints = empty(rows, vocabulary, dtype=kernels.dtype), partial(empty, dtype=torch.int32)
+    logits = empty(rows, vocabulary, dtype=kernels.dtype)
     edits = ints(rows + 1), ints(some), empty(some), empty(some)
     kernels.adjust(logits, Adjustments(*edits, ints(rows), ints(some, -(-vocabulary // 32))))
     kernels.score(logits, ints(rows), min(some, 20))
@@ -142,6 +156,30 @@ def launch_experts(
     router = Router(top_k, "sigmoid" if on_input else "softmax", empty(count) if scaled else None)
     x, logits = (empty(len(batch.seats), size, dtype=kernels.dtype) for size in (hidden, count))
     kernels.experts(x, experts, *kernels.route(logits, router))
+
+
+def paged_rows(kernels, size):
+    return PagedRows(kernels.row_view(empty(100_000, 16 * size, dtype=kernels.dtype), size), ints(256, 163840 // 16))
+
+
+def launch_latent(kernels, batch, heads, latent, rotary, top_k=0):
+    rows, cache = len(batch.seats), Latents(paged_rows(kernels, latent), paged_rows(kernels, rotary))
+    queries = (empty(rows, heads, size, dtype=kernels.dtype) for size in (latent, rotary))
+    kernels.latent_attention(*queries, cache, batch, 0.1, ints(rows, top_k) if top_k else None)
+
+
+def launch_indexer(kernels, batch, heads, size, rotary, top_k):
+    rows, keys = len(batch.seats), paged_rows(kernels, size)
+    q = empty(rows, heads, size, dtype=kernels.dtype)
+    kernels.rotate(q, empty(rows, rotary))
+    kernels.store_rows(kernels.layer_norm(q[:, 0], empty(size), empty(size), 1e-6), keys, batch)
+    kernels.put_rows(kernels.select(q, empty(rows, heads), keys, batch, top_k), ints(8192, 61, top_k)[:, 1], ints(rows))
+
+
+def launch_grouped_routing(kernels, batch, hidden, count, top_k, groups, top_groups):
+    x, weight = empty(len(batch.seats), hidden, dtype=kernels.dtype), kernels.pack(empty(count, hidden))
+    router = Router(top_k, "sigmoid", empty(count), Grouping(groups, top_groups, empty(count), normalize=True))
+    kernels.route(kernels.wide_linear(x, weight), router)
 
 
 def compile_part(target, part, sizes, *, dtype=torch.bfloat16, single_rows=8, chunks=(500,), **options):

@@ -26,6 +26,8 @@ def test_every_part_runs_offline_without_a_gpu(tmp_path):
         "ok     graphs that share memory",
         "attention, a chunk of 32",
         "experts, 3 rows",
+        "ok     the indexer at DeepSeek's shape",
+        "sparse attention, 1 rows at 64 tokens",
         "a mask and 0 edits each, 2 rows",
         "logprobs with 20 alternatives, 2 rows",
         "of a plain download",

@@ -24,7 +24,14 @@ LLAMA_8B = {
     "rope": part("rope", 32, 8, 128),
     "attention": part("attention", 32, 8, 128),
 }
+DEEPSEEK = {
+    "attention": part("latent", 128, 512, 64),
+    "sparse attention": part("latent", 128, 512, 64, top_k=2048),
+    "indexer": part("indexer", 64, 128, 64, 2048),
+    "routing": part("grouped_routing", 7168, 256, 8, 8, 4),
+}
 PARTS = {
+    **{f"DeepSeek-V3.2 {name}": sizes for name, sizes in DEEPSEEK.items()},
     **{f"Llama-3.1-8B {name}": sizes for name, sizes in LLAMA_8B.items()},
     "Llama-3.1-8B attention in float32": part("attention", 32, 8, 128, dtype=torch.float32),
     "SmolLM2-135M rope in float32": part("rope", 9, 3, 64, dtype=torch.float32),
@@ -43,8 +50,9 @@ PARTS = {
     "gemma-4-26B-A4B experts": part("experts", 2816, 704, 128, 8, "gelu_tanh", scaled=True),
 }
 EXPERTS = PARTS["gpt-oss-20b experts"]
-EVERY_KERNEL = [*LLAMA_8B.values(), EXPERTS]
+EVERY_KERNEL = [*LLAMA_8B.values(), EXPERTS, *DEEPSEEK.values()]
 WITH_SMALLER_TILES = [
+    "DeepSeek-V3.2 sparse attention",
     "Llama-3.1-8B attention",
     "gemma-3-12b and gemma-4-26B-A4B sliding attention",
     "gemma-4-26B-A4B global attention",
@@ -108,6 +116,13 @@ def test_products_use_tensor_cores_and_load_ahead(compiler):
         for kernel in kernels:
             assert instruction in kernel.assembly, kernel.name
             assert "cp.async.cg.shared.global" in kernel.assembly, kernel.name
+
+
+def test_latent_attention_and_its_indexer_use_tensor_cores_and_load_ahead(compiler):
+    names = {"latent_rows_kernel", "latent_chunks_kernel", "index_scores_kernel", "wide_linear_kernel"}
+    launched = compiled(compiler, "sm_90", *DEEPSEEK.values())
+    slow = {k.name for k in launched if "wgmma.mma" not in k.assembly or "cp.async.cg.shared.global" not in k.assembly}
+    assert {kernel.name for kernel in launched} - slow == names
 
 
 def test_rotations_avoid_the_fast_sine_which_is_wrong_at_large_angles(compiler):

@@ -1,15 +1,20 @@
 """The Triton kernels under the interpreter, whose bfloat16 arithmetic is wrong: float16 stands in for it."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 
 from tests.kernels.cases import CASES, CPU, HUGE_CACHE, Step, check_attention, seeded
+from tests.kernels.latent_cases import LatentStep, check_latent_attention, check_select
 from tests.kernels.logit_cases import EVERY_WAY, sampling_rows
 
 # float32 has tiles of its own for attention and experts, and a tolerance that shows one key too many among hundreds.
 IN_FLOAT32 = [
-    *(name for name in CASES if not name.startswith(("attention", "experts", "sample", "score", "linear"))),
+    *(name for name in CASES if not name.startswith(("attention", "experts", "sample", "score", "linear", "select"))),
+    *("attention_latent_long_single_rows", "attention_latent_sparse_odd_sizes", "select_ties", "linear_wide"),
     *(f"attention_{name}" for name in ("long_single_rows", "long_window", "sinks_in_a_window")),
     "attention_local_chunk_of_several_pages",
     *("experts_odd_sizes_with_biases", "experts_shares_on_the_input"),
@@ -82,6 +87,54 @@ def test_a_context_split_as_finely_as_on_a_large_card_merges_to_the_same_answer(
 def test_a_head_too_large_for_the_tiles_is_refused(interpreter):
     with pytest.raises(ValueError, match="heads of size 1024 are not supported"):
         interpreter(run_step, Step(singles=((0, 1),), head_dim=1024))
+
+
+def run_latent_step(check, step, processors=1, score_bytes=2**28, partial_bytes=2**28):
+    from kvferry_kernels.triton import latent, selection
+
+    with patch.object(selection, "SCORE_BYTES", score_bytes), patch.object(latent, "PARTIAL_BYTES", partial_bytes):
+        seeded(check, step)(triton_kernels(torch.float16, processors))
+
+
+SPARSE = LatentStep(singles=((700, 1), None, (140, 1)), chunks=((298, 3),), top_k=300)
+
+
+def test_selections_split_as_on_a_large_card_merge_to_the_same_answer(interpreter):
+    interpreter(run_latent_step, check_latent_attention, SPARSE, processors=132)
+
+
+def test_contexts_whose_splits_would_not_fit_in_scratch_memory_are_attended_whole(interpreter):
+    interpreter(run_latent_step, check_latent_attention, replace(SPARSE, top_k=0), partial_bytes=1)
+
+
+def test_rows_take_turns_when_their_scores_do_not_fit_in_scratch_memory(interpreter):
+    step = LatentStep(singles=((30, 4),), chunks=((20, 4), (33, 3)), top_k=8)
+    interpreter(run_latent_step, check_select, step, score_bytes=3 * 4 * 64)
+
+
+def test_the_earliest_of_tied_positions_win_over_several_scans(interpreter):
+    interpreter(run_latent_step, check_select, LatentStep(singles=((4500, 1),), heads=2, size=4, top_k=4000, spread=1))
+
+
+def keep_best(scores, top_k):
+    from kvferry_kernels.triton.selection import keep_best_kernel
+
+    out, (last, seat) = torch.empty(top_k, dtype=torch.int32), torch.tensor([[len(scores) - 1], [0]]).int()
+    keep_best_kernel[(1,)](out, torch.tensor(scores), last, seat, 0, 0, TOP_K=top_k, WIDTH=16)
+    return out.tolist()
+
+
+@pytest.mark.parametrize("top_k", [5, 17, 24, 36])
+def test_selection_tells_neighbouring_floats_apart_but_not_the_two_zeros(interpreter, top_k):
+    near_one = 1 + torch.randint(6, (15,), generator=torch.Generator().manual_seed(0)) * 2.0**-23
+    scores = torch.cat((-near_one, torch.tensor([-0.0, 0.0] * 4 + [-torch.inf, torch.inf]), near_one))
+    expected = scores.sort(descending=True, stable=True).indices[:top_k]
+    assert interpreter(keep_best, scores.tolist(), top_k) == sorted(expected.tolist())
+
+
+def test_a_latent_too_large_for_the_tiles_is_refused(interpreter):
+    with pytest.raises(ValueError, match="latents of size 1024 with 16 rotary elements are not supported"):
+        interpreter(run_latent_step, check_latent_attention, LatentStep(singles=((0, 1),), size=1024))
 
 
 def sample_from_broken_logits(value, share):

@@ -47,7 +47,8 @@ def _attend(
     """
     weighted = tl.zeros(query.shape, tl.float32)
     peak, total = tl.full([query.shape[1]], NO_SCORE, tl.float32), tl.zeros([query.shape[1]], tl.float32)
-    for start in tl.range(low, high, KEYS, disable_licm=True):  # what would be hoisted does not fit in registers
+    # With the largest tiles, what Triton would hoist out of the loop does not fit in registers.
+    for start in tl.range(low, high, KEYS, disable_licm=KEYS >= 64):
         position = start + tl.arange(0, KEYS)
         readable = position < high
         if listed is not None:
