@@ -47,6 +47,8 @@ from kvferry_protocol.messages import (
 )
 from kvferry_protocol.reach import Full
 
+STALL_SECONDS = 5.0  # a request that is paused for longer gives up its seat and pages
+
 Send = Callable[[Message], None]
 _Flying = deque[tuple[Step, asyncio.Future[Result]]]
 
@@ -224,6 +226,10 @@ class Engine:
         del self.requests[request.id]
         self._keeper.end(request)
 
+    def _stalled(self, request: Request) -> None:
+        self.scheduler.preempt(request)
+        self._wake.set()
+
     def _fail_grammar(self, request: Request, reason: str) -> None:
         log.info("request %s failed on its grammar", request.id)  # the reason may quote the grammar
         request.send(Failed(request.id, "grammar", reason))
@@ -254,6 +260,8 @@ class Engine:
             if not request.ended:
                 request.extend_keys(self.pool.layout.page_size)
                 self._keeper.record(request, track, rows)
+                if request.paused and not request.stall:
+                    request.stall = asyncio.get_running_loop().call_later(STALL_SECONDS, self._stalled, request)
         grown = self.scheduler.commit(step, result.tokens)
         self._generation_tokens += len(grown)
         for request in grown:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from asyncio import TimerHandle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -30,6 +31,7 @@ class Request:
     tracks: tuple[Track, ...] = ()
     untaken_bytes: int = 0  # of captures, sent and not yet passed on by the gateway
     paused: bool = False  # until the gateway has caught up
+    stall: TimerHandle | None = None  # preempts it if the pause lasts
 
     keys: list[bytes] = field(default_factory=list)
     arrival: int = 0
@@ -59,6 +61,9 @@ class Request:
     def owe(self, size: int) -> None:
         self.untaken_bytes += size
         self.paused = self.untaken_bytes > UNTAKEN_BYTES
+        if self.stall and not self.paused:
+            self.stall.cancel()
+            self.stall = None
 
     def whole_pages(self, page_size: int) -> int:
         """To sample, the last token must be computed here."""

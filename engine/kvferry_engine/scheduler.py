@@ -100,6 +100,12 @@ class Scheduler:
         else:
             self.waiting.remove(request)
 
+    def preempt(self, request: Request) -> None:
+        """Take a request's seat and pages, if it has any. What it computed stays cached until the room is needed."""
+        if request.seat >= 0 and not request.leaving:
+            self.preemptions += 1
+            self._leave(request)
+
     def fetched(self, request: Request, *, whole: bool) -> None:
         """End a fetch. After a partial one the request is admitted anew, at whatever resume point the cache gives."""
         request.fetching = False
@@ -156,8 +162,7 @@ class Scheduler:
             youngest = max(self.decoding[-1], *self.prompting, request, key=_by_arrival)
             if self._leaving or youngest is request:
                 return False
-            self.preemptions += 1
-            self._leave(youngest)
+            self.preempt(youngest)
         return True
 
     def _admit(self) -> None:
@@ -165,7 +170,7 @@ class Scheduler:
         index = 0
         while index < len(self.waiting) and self._free_seats:
             request = self.waiting[index]
-            if self._follows(request):
+            if request.paused or self._follows(request):
                 index += 1
                 continue
             ahead = (other for other in self._computable() if other.rank <= request.rank)

@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
+from kvferry_engine import engine
 from kvferry_engine import request as request_module
 from kvferry_engine.captures import keeper, shapes
 from kvferry_protocol.messages import Cancel, Rows
@@ -126,6 +127,8 @@ async def test_rows_follow_their_pages_between_workers(v32):
             await decode.generate(prompt_of(100, 1), 1)
             assert (await ask(other, model, prompt_of(100, 1), source=decode.source)).resumed == 0
             assert [(await each.settle()).fetch_failures for each in (prefill, decode, other)] == [0, 0, 0]
+        await ask(decode, model, prompt_of(40, 2), source=other.source)  # which has gone
+        assert (await decode.settle()).fetch_failures == 1
 
 
 @pytest.mark.parametrize("warm", [False, True])
@@ -145,6 +148,21 @@ async def test_a_request_whose_rows_are_not_taken_pauses_alone(v32, monkeypatch,
         decode.connection.send(Cancel(gone))
         check(model, prompt, await decode.finish(slow), {INDICES: 0})
         await decode.settle()
+
+
+@pytest.mark.parametrize("length", [5, 150], ids=["answering", "prompting"])
+@pytest.mark.parametrize("scarce", [{"max_num_seqs": 1}, {"kv_cache_size": 12 * PAGE_BYTES}], ids=["seats", "pages"])
+async def test_a_request_that_stays_paused_makes_way_for_others(v32, monkeypatch, scarce, length):
+    folder, model = v32
+    monkeypatch.setattr(request_module, "UNTAKEN_BYTES", 20 * 3 * 96 * 4)
+    monkeypatch.setattr(engine, "STALL_SECONDS", 0.05)
+    async with worker(folder, **ON | scarce) as decode, asyncio.timeout(60):
+        stuck = await decode.start(prompt_of(length), 30, captures={INDICES: 0})
+        while not decode.engine.requests[stuck].paused:
+            await asyncio.sleep(0.005)
+        await ask(decode, model, prompt_of(170, 1), {})
+        check(model, prompt_of(length), await decode.finish(stuck), {INDICES: 0})
+        assert (await decode.settle()).preemptions
 
 
 @pytest.mark.parametrize("family", ["gpt-oss", "gemma4-experts", "llama4", "deepseek_v3"])

@@ -49,6 +49,8 @@ class Replayer:
             try:
                 pages = await stage(names)
             except FetchError as error:
+                if error.reason != "not_held" and not request.ended:  # a source may well have KV without captures
+                    self._fetcher.failures[error.reason] += 1
                 log.info(
                     "request %s computes its captures from token %d: %s", request.id, wanted[0][0] * page_size, error
                 )
@@ -59,8 +61,9 @@ class Replayer:
 
     def _pass_on(self, request: Request, track: Track, page: Page) -> None:
         if request.sampling and not request.ended:
-            data = memoryview(b"".join(self._tiers.slab.buffers(page)))
-            Keeper.send(request, track, data[: self._page_size * track.capture.row_bytes])
+            slab, size = self._tiers.slab, self._page_size * track.capture.row_bytes
+            *whole, last = slab.buffers(page)  # a page of experts may be a small part of its one block
+            Keeper.send(request, track, memoryview(b"".join([*whole, last[: size - len(whole) * slab.block_bytes]])))
         else:
             track.recorded += self._page_size
         track.scheduled = track.recorded
