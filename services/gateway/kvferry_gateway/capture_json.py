@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import msgspec
+from pybase64 import b64encode
 
 from kvferry_gateway.captures import Capture, regroup, row_bytes
 from kvferry_gateway.deltas import Delta
@@ -22,7 +23,7 @@ def base64_bytes(size: int) -> int:
 
 def capture_field(capture: Capture, *, gap: bool) -> dict[str, Any]:
     """For one of `in_pieces`, or else with a `gap` that `fill_gaps` fills."""
-    data = msgspec.Raw(b'"%b"' % _GAP) if gap else next(iter(capture.parts), b"")
+    data = msgspec.Raw(b'"%b"' % (_GAP if gap else b"".join(map(b64encode, capture.parts))))
     return {"start": capture.start, "shape": capture.shape, "dtype": "int32", "data": data}
 
 
@@ -34,8 +35,7 @@ def fill_gaps(document: bytes, choices: list[Delta]) -> tuple[int, Iterator[byte
     def pieces() -> Iterator[bytes]:
         yield texts[0]
         for capture, text in zip(captures, texts[1:], strict=True):
-            for run in regroup(capture.parts, PIECE_BYTES):
-                yield msgspec.json.encode(run)[1:-1]  # faster than the standard library's base64
+            yield from map(b64encode, regroup(capture.parts, PIECE_BYTES))
             yield text
 
     return sum(map(len, texts)) + sum(base64_bytes(capture.size) for capture in captures), pieces()
