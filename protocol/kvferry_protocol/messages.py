@@ -9,6 +9,10 @@ whenever it falls idle. One request goes like this:
 
 `Generate` is sent once prefill has accepted, so that prefill knows which pages are coming when decode asks for them.
 Closing a connection cancels its requests and ends its leases.
+
+A worker that is told to stop says `draining` in a `Status` at once, and refuses new requests. It goes on with those that
+it has, and lends its pages. A gateway moves its streams to other workers if there are any, and closes the connection
+when it has no request there and none of its requests is still to fetch from there. The worker then exits.
 """
 
 from __future__ import annotations
@@ -30,6 +34,7 @@ MAX_GRAMMAR_CHARACTERS = 2**20
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Prompt = Annotated[list[Count], msgspec.Meta(min_length=1)]
+Tenant = Annotated[str, msgspec.Meta(max_length=128)]  # a public label; tenants share a worker fairly
 PageId = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES + 1, max_length=KEY_BYTES + 1)]
 CaptureKind = Literal["dsa_topk_indices", "routed_experts"]  # their order numbers their page groups
 FinishReason = Literal["stop", "length"]
@@ -90,6 +95,7 @@ class Fill(Message):
     salt: bytes
     source: Source | None = None
     captures: dict[CaptureKind, Count] = {}  # also keep pages of these, from these positions on
+    tenant: Tenant = ""
 
 
 class Generate(Message):
@@ -105,6 +111,8 @@ class Generate(Message):
     source: Source | None = None
     answered: Count = 0  # how many of `tokens`, at their end, another worker made; `max_tokens` counts from after them
     captures: dict[CaptureKind, Count] = {}  # send `Rows` of these, from these positions on
+    tenant: Tenant = ""
+    continued: bool = False  # a worker had accepted this request, or its first choice, so a full queue must take it
 
 
 class Taken(Message):
@@ -159,6 +167,7 @@ class Status(Message):
     transfer_seconds: float = 0  # spent in the NIXL reads of `kv_bytes_received`
     cached_bytes: dict[Tier, int] = {}
     unsaved_pages: int = 0  # waiting to be written to disk
+    draining: bool = False
     # Recent rates. The first two are measured at start-up too; the others are 0 while unknown.
     prompt_tokens_per_second: float = 0
     step_seconds: float = 0  # of a step without a prompt's chunk
@@ -174,7 +183,7 @@ class Failed(Message):
     """A grammar can also fail later, if it leads to where no token can follow."""
 
     id: str
-    reason: Literal["too_long", "invalid", "grammar"]
+    reason: Literal["too_long", "invalid", "grammar", "busy", "draining"]  # another worker may take the last two
     message: str
 
 
