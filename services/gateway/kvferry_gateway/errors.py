@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import msgspec
 
 
@@ -11,12 +13,26 @@ class ApiError(Exception):
         self.status = status
         self.code = code
         self.param = param
+        self.headers: dict[str, str] = {}
 
     def body(self) -> bytes:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = (
+            "server_error"
+            if self.status >= 500
+            else "rate_limit_error"
+            if self.status == 429
+            else "invalid_request_error"
+        )
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return msgspec.json.encode({"error": error})
 
 
 def too_long(message: str, param: str | None = None) -> ApiError:
     return ApiError(message, code="context_length_exceeded", param=param)
+
+
+def overloaded(retry_seconds: float, cause: str = "the workers' queues are full") -> ApiError:
+    seconds = min(max(math.ceil(retry_seconds), 1), 60)  # OpenAI's clients ignore a longer wait
+    error = ApiError(f"the service is overloaded: {cause}; try again in {seconds} s", status=429, code="overloaded")
+    error.headers["Retry-After"] = str(seconds)
+    return error
