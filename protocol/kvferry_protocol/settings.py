@@ -149,4 +149,7 @@ class GatewaySettings(ApiSettings, ProcessSettings):
         min_length=1, description="HOST:PORT of workers (repeatable). Every address that HOST resolves to is one."
     )
     api_key: list[Secret] = Field([], description="A key that clients must present (repeatable).")
+    tenants_file: str | None = Field(
+        None, min_length=1, description="A YAML or JSON file of named tenants and their keys, reloaded when it changes."
+    )
     disable_auth: bool = Field(False, description="Serve without a key even on an address that others can reach.")

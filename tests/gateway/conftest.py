@@ -83,12 +83,13 @@ async def start_gateway(smol_folder, start_worker, monkeypatch):
         async def start(*scripted, **options):
             defaults = {"model": str(smol_folder), "served_model_name": "smol", "fleet_secret": SECRET}
             settings = GatewaySettings(**defaults | {"workers": [worker.address for worker in scripted]} | options)
-            service, server = main.build(settings, main.api_keys(settings, "127.0.0.1"))
+            service, tenants, server = main.build(settings, main.api_keys(settings, "127.0.0.1"))
             server.capture_signals = contextlib.nullcontext
             listener = socket.create_server(("127.0.0.1", 0))
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as uvloop does; saves 40 ms a reply
             port = listener.getsockname()[1]
-            stack.push_async_callback(stop, service, server, asyncio.create_task(main.serve(service, server, listener)))
+            serving = asyncio.create_task(main.serve(service, tenants, server, listener))
+            stack.push_async_callback(stop, service, server, serving)
 
             url = f"http://127.0.0.1:{port}"
             http = httpx.AsyncClient(base_url=url, timeout=60, trust_env=False, verify=False)

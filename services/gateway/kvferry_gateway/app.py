@@ -24,7 +24,7 @@ from kvferry_gateway.tokenizing import TextEndpoint, detokenize, tokenize
 from kvferry_gateway.worker import Worker
 
 
-def create_app(service: Service, tenants: Tenants) -> ASGIApp:
+def create_app(service: Service, tenants: Tenants, any_origin: bool) -> ASGIApp:
     fleet = service.fleet
     created = int(time.time())
     service.metrics.expect(tenants.labels)
@@ -83,7 +83,7 @@ def create_app(service: Service, tenants: Tenants) -> ASGIApp:
     app = FastAPI(routes=routes, openapi_url=None, redirect_slashes=False)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
-    return Gate(app, tenants)
+    return Gate(app, tenants, any_origin=any_origin)
 
 
 def _describe(worker: Worker) -> dict[str, Any]:

@@ -8,13 +8,16 @@ from __future__ import annotations
 import ipaddress
 import secrets
 
+from kvferry_gateway import tenants_file
 from kvferry_protocol.settings import GatewaySettings
 
 
 def api_keys(settings: GatewaySettings, host: str) -> list[str]:
-    """The keys that a gateway listening on `host` accepts. With none, it is open."""
+    """The bare keys that a gateway listening on `host` accepts. With none, and no tenants file, it is open."""
+    if settings.tenants_file:
+        tenants_file.parse(tenants_file.read(settings.tenants_file))  # a mistake is named before the model is fetched
     keys = [key.get_secret_value() for key in settings.api_key]
-    if keys or settings.disable_auth or ipaddress.ip_address(host).is_loopback:
+    if keys or settings.tenants_file or settings.disable_auth or ipaddress.ip_address(host).is_loopback:
         return keys
     key = f"kvf-{secrets.token_urlsafe(24)}"
     print(f"Others can reach {host} and no --api-key was given, so clients must present this key: {key}", flush=True)

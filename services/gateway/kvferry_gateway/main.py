@@ -34,17 +34,18 @@ def main(settings: GatewaySettings, listener: socket.socket | None = None) -> No
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool spins, and we encode one text at a time
     with listener or bind(settings.host, settings.port, listen=True) as listener:
         host, port, *_ = listener.getsockname()
-        service, server = build(settings, api_keys(settings, host))
+        service, tenants, server = build(settings, api_keys(settings, host))
         # Uvicorn raises the signal again once it has stopped, and this keeps that from killing the process.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()  # or every full collection would walk all that was imported, while streams wait
         log.info("serving %s on %s port %d", service.model, host, port)
-        uvloop.run(serve(service, server, listener))
+        uvloop.run(serve(service, tenants, server, listener))
 
 
-def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.Server]:
+def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, Tenants, uvicorn.Server]:
     secret = settings.fleet_secret.get_secret_value()
+    tenants = Tenants(keys, secret, settings.tenants_file)
     model = settings.served_model_name or settings.model
     folder = model_folder(settings, weights=False)
     redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
@@ -52,7 +53,7 @@ def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.
     text = ModelText(folder, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser)
     service = Service(model, text, fleet, Metrics(fleet, model), settings.disaggregate)
     config = uvicorn.Config(
-        create_app(service, Tenants(keys, secret)),
+        create_app(service, tenants, settings.disable_auth),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -62,11 +63,13 @@ def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, uvicorn.
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    return service, uvicorn.Server(config)
+    return service, tenants, uvicorn.Server(config)
 
 
-async def serve(service: Service, server: uvicorn.Server, listener: socket.socket) -> None:
+async def serve(service: Service, tenants: Tenants, server: uvicorn.Server, listener: socket.socket) -> None:
     async with asyncio.TaskGroup() as tasks:
         membership = tasks.create_task(service.fleet.run())
+        reloading = tasks.create_task(tenants.follow(service.metrics.expect))
         await server.serve([listener])
+        reloading.cancel()
         membership.cancel()
