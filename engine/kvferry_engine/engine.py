@@ -50,13 +50,13 @@ from kvferry_protocol.reach import Full
 STALL_SECONDS = 5.0  # a request that is paused for longer gives up its seat and pages
 
 Send = Callable[[Message], None]
-_Flying = deque[tuple[Step, asyncio.Future[Result]]]
 
 
 class Engine:
     def __init__(self, loaded: Loaded, disk: Disk | None = None) -> None:
         self.loaded = loaded
         self.requests: dict[str, Request] = {}
+        self.draining = False
         self.progress = Signal()  # after anything that may have cached a page or ended a request
         layout = loaded.arena.layout
         self.pool = Pool(layout, loaded.sizes.blocks, page_blocks(loaded.captures, layout))
@@ -85,6 +85,7 @@ class Engine:
         self._prompt_meter, self._step_meter = Meter(), Meter()
         self._prompt_meter.add(loaded.pace.chunk_tokens, loaded.pace.chunk_seconds)
         self._step_meter.add(1, loaded.pace.step_seconds)
+        self._flying: deque[tuple[Step, asyncio.Future[Result]]] = deque()
         self._wake = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
 
@@ -92,6 +93,8 @@ class Engine:
         failure = refusal(message, self.loaded)
         if message.id in self.requests:
             failure = Failed(message.id, "invalid", "a request with this id is still running")
+        elif self.draining:
+            failure = Failed(message.id, "draining", "the worker is shutting down")
         if failure:
             log.info("request %s refused: %s", message.id, failure.message)
             send(failure)
@@ -137,6 +140,11 @@ class Engine:
     def idle(self) -> bool:
         return not self.requests and not self.scheduler.running
 
+    @property
+    def step(self) -> Step | None:
+        """The one that the device is working on."""
+        return self._flying[0][0] if self._flying else None
+
     def status(self) -> Status:
         scheduler, pool, fetcher, slab = self.scheduler, self.pool, self.fetcher, self.tiers.slab
         cached: dict[Tier, int] = {
@@ -161,6 +169,7 @@ class Engine:
             transfer_seconds=fetcher.peers.agent.read_seconds if fetcher.peers else 0,
             cached_bytes=cached,
             unsaved_pages=self.saver.unsaved_pages if self.saver else 0,
+            draining=self.draining,
             prompt_tokens_per_second=self._prompt_meter.rate,
             step_seconds=1 / self._step_meter.rate,
             peer_bytes_per_second=fetcher.peer_meter.rate,
@@ -168,14 +177,14 @@ class Engine:
         )
 
     async def run(self) -> None:
-        flying: _Flying = deque()
         try:
-            await self._run(flying)
+            await self._run()
         finally:
-            for _, result in flying:
+            for _, result in self._flying:
                 result.cancel()  # or asyncio would report each step that failed after the first
 
-    async def _run(self, flying: _Flying) -> None:
+    async def _run(self) -> None:
+        flying = self._flying
         began = 0.0  # when the device turned to the oldest step in flight
         async with self._tasks:
             if self.saver:

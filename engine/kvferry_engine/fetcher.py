@@ -36,6 +36,7 @@ class Fetcher:
         self.failures: Counter[FetchFailure] = Counter()
         self.peer_meter, self.disk_meter = Meter(_RATE_SECONDS), Meter(_RATE_SECONDS)
         self._tiers = tiers
+        self._abandoned: set[asyncio.Task[list[Page]]] = set()
 
     def load_from_slab(self, request: Request) -> None:
         """These pages count as there at once: the step that reads them waits for their copy, layer by layer."""
@@ -73,8 +74,13 @@ class Fetcher:
                 raise FetchError("not_held", "it does not have the rest")
             if not grant.blocks:
                 return []
-            began = time.perf_counter()
-            pages = await peer.read(grant, [group for _, group in names])
+            began, reading = time.perf_counter(), asyncio.create_task(peer.read(grant, [group for _, group in names]))
+            await asyncio.wait([reading, left], return_when=asyncio.FIRST_COMPLETED)
+            if not reading.done():  # a read cannot be stopped, but it touches only the slab, so it can end by itself
+                self._abandoned.add(reading)
+                reading.add_done_callback(self._discard)
+                return []
+            pages = reading.result()
             self.bytes_received += self._tiers.slab.size(pages)
             self._measure(self.peer_meter, pages, began)
             for page, (key, _) in zip(pages, names, strict=False):
@@ -129,6 +135,11 @@ class Fetcher:
             self._tiers.device.name(page, request.keys[index])
             request.origins[index] = origin
         self._tiers.slab.release(sources)
+
+    def _discard(self, reading: asyncio.Task[list[Page]]) -> None:
+        self._abandoned.remove(reading)
+        if not reading.cancelled() and not reading.exception():
+            self._tiers.slab.release(reading.result())
 
     def _measure(self, meter: Meter, pages: list[Page], began: float) -> None:
         if (size := self._tiers.slab.size(pages)) >= _TIMED_BYTES:

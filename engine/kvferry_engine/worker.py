@@ -1,30 +1,22 @@
-"""The process around an engine: it serves gateways and readers, and publishes the pages that it holds."""
+"""The network around an engine: it serves gateways and readers, and publishes the pages that it holds."""
 
 from __future__ import annotations
 
 import asyncio
-import gc
-import ipaddress
-import os
 import secrets
-import signal
 import socket
-import sys
 from contextlib import closing, suppress
 from importlib.util import find_spec
 
-import torch
-import uvloop
-
 from kvferry_engine.engine import Engine
-from kvferry_engine.loading import Loaded, Policy, load
+from kvferry_engine.loading import Loaded
 from kvferry_engine.tiers.disk import Disk
 from kvferry_engine.transfer.agent import Agent, transports
 from kvferry_engine.transfer.holder import Reader
 from kvferry_engine.transfer.peers import Peers
 from kvferry_protocol.directory import Publisher
 from kvferry_protocol.errors import SetupError
-from kvferry_protocol.logs import configure_logging, log
+from kvferry_protocol.logs import log
 from kvferry_protocol.messages import (
     STATUS_SECONDS,
     Announce,
@@ -34,16 +26,15 @@ from kvferry_protocol.messages import (
     Generate,
     Lease,
     Release,
+    Status,
     Taken,
     ToWorker,
 )
 from kvferry_protocol.settings import Role, WorkerSettings
 from kvferry_protocol.sizes import format_size
-from kvferry_protocol.sockets import bind
 from kvferry_protocol.wire import Connection, accept
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_SAVE_SECONDS = 3.0  # less than the launcher waits before it kills
+LINGER_SECONDS = 30.0
 
 
 class Worker:
@@ -59,7 +50,7 @@ class Worker:
         self.engine = engine = Engine(loaded, disk)
         self._settings = settings
         self._secret = settings.fleet_secret.get_secret_value()
-        self._connections: set[Connection[ToWorker]] = set()
+        self._readers: set[Reader] = set()
         self._tasks = asyncio.TaskGroup()
         slab, layout = engine.tiers.slab, engine.pool.layout
         if not alone and find_spec("nixl"):
@@ -120,15 +111,28 @@ class Worker:
         saver = self.engine.saver
         await self.engine.progress.until(lambda: not saver or not saver.unsaved_pages, seconds)
 
-    async def serve_until_signalled(self, listener: socket.socket) -> None:
-        stop = asyncio.Event()
-        for number in _STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.serve(listener))
-            await stop.wait()
-            await self.save(_SAVE_SECONDS)
-            _exit()
+    async def drain(self) -> None:
+        """Take no more requests, and return once nobody needs this worker, while `run` goes on.
+
+        Gateways leave when their streams have ended or moved. One that never leaves is waited for only while there is
+        work, or a peer fetches now and then.
+        """
+        engine = self.engine
+        log.info("%s is draining", self.id)
+        engine.draining = True
+        self._broadcast(engine.status())
+
+        def quiet() -> bool:
+            return engine.idle and not engine.holder.lending
+
+        def released() -> bool:
+            return quiet() and all(reader.is_peer for reader in self._readers)
+
+        while not released():
+            await engine.progress.until(quiet, None)
+            if not await engine.progress.until(lambda: released() or not quiet(), LINGER_SECONDS):
+                break
+        log.info("%s has drained", self.id)
 
     async def _admit(self, stream: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -141,7 +145,7 @@ class Worker:
     async def converse(self, connection: Connection[ToWorker]) -> None:
         """Serve one gateway or reader until it leaves, and then cancel its requests."""
         reader = Reader(connection.send)
-        self._connections.add(connection)
+        self._readers.add(reader)
         connection.send(self.announcement)
         connection.send(self.engine.status())
         try:
@@ -149,11 +153,12 @@ class Worker:
                 while True:
                     self._handle(await connection.receive(), reader)
         finally:
-            self._connections.remove(connection)
+            self._readers.remove(reader)
             connection.close()
             reader.close()
             for request in [request for request in self.engine.requests.values() if request.send is reader.send]:
                 self.engine.cancel(request)
+            self.engine.progress.notify()
 
     def _handle(self, message: ToWorker, reader: Reader) -> None:
         engine, peers = self.engine, self.engine.fetcher.peers
@@ -169,6 +174,7 @@ class Worker:
             case Release() if peers:
                 engine.holder.release(message, reader)
             case Describe() if peers:
+                reader.is_peer = True
                 reader.send(peers.agent.address)
 
     async def _report(self) -> None:
@@ -177,24 +183,8 @@ class Worker:
         while True:
             await engine.progress.until(lambda: engine.idle and engine.status() != status, STATUS_SECONDS)  # noqa: B023
             status = engine.status()
-            for connection in self._connections:
-                connection.send(status)
+            self._broadcast(status)
 
-
-def run_worker(settings: WorkerSettings, policy: Policy, listener: socket.socket | None) -> None:
-    """Load the model and serve until SIGTERM or SIGINT. The socket listens only once the worker can answer."""
-    configure_logging(policy.role, settings.log_level)
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _exit)
-    listener = listener or bind(settings.host, settings.port, listen=False)
-    if ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        os.environ["UCX_NET_DEVICES"] = "lo"  # NIXL has no authentication, so it must be no more open than we are
-    worker = Worker(settings, policy.role, load(settings, policy))
-    torch.set_num_threads(1)  # torch's own threads would spin against those of the kernels
-    sys.setswitchinterval(0.0005)  # so that the event loop cannot keep the device's thread from launching a step
-    gc.freeze()
-    uvloop.run(worker.serve_until_signalled(listener))
-
-
-def _exit(*_: object) -> None:
-    os._exit(0)  # an orderly exit would wait for threads that a frozen peer can block
+    def _broadcast(self, status: Status) -> None:
+        for reader in self._readers:
+            reader.send(status)

@@ -10,9 +10,9 @@ whenever it falls idle. One request goes like this:
 `Generate` is sent once prefill has accepted, so that prefill knows which pages are coming when decode asks for them.
 Closing a connection cancels its requests and ends its leases.
 
-A worker that is told to stop says `draining` in a `Status` at once, and refuses new requests. It goes on with those that
-it has, and lends its pages. A gateway moves its streams to other workers if there are any, and closes the connection
-when it has no request there and none of its requests is still to fetch from there. The worker then exits.
+A worker that is told to stop says `draining` in a `Status` at once, and refuses new requests. It goes on with those
+that it has, and lends its pages. A gateway moves its streams to other workers if there are any, and closes the
+connection when it has no request there and none of its requests is still to fetch from there. The worker then exits.
 """
 
 from __future__ import annotations
@@ -29,11 +29,14 @@ VERSION = 2
 STATUS_SECONDS = 1.0
 ROWS_BYTES = 2**22  # the most in one `Rows`, unless a single row is larger
 UNTAKEN_BYTES = 2**25  # a request is paused while more of its rows than this have not been `Taken`
+MAX_LEASE_PAGES = 2**14
 MAX_LOGPROBS = 20
 MAX_GRAMMAR_CHARACTERS = 2**20
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Prompt = Annotated[list[Count], msgspec.Meta(min_length=1)]
+Name = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,200}\Z")]  # it goes into logs
+Salt = Annotated[bytes, msgspec.Meta(max_length=64)]
 Tenant = Annotated[str, msgspec.Meta(max_length=128)]  # a public label; tenants share a worker fairly
 PageId = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES + 1, max_length=KEY_BYTES + 1)]
 CaptureKind = Literal["dsa_topk_indices", "routed_experts"]  # their order numbers their page groups
@@ -78,21 +81,21 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 class Source(msgspec.Struct, frozen=True):
     """A worker to fetch pages from, at the address where the gateway discovered it."""
 
-    worker_id: str
-    host: str
-    port: int
+    worker_id: Name
+    host: Name
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
     pages: Count | None = None  # the resume point that it can give; None if it is filling the whole prompt
 
 
-# Gateway to worker. `id` is the request id: printable, and unique among a worker's live requests.
+# Gateway to worker. `id` is the request id, unique among a worker's live requests.
 
 
 class Fill(Message):
     """Cache the whole pages of `tokens`, computing those that no tier holds and that `source` cannot give."""
 
-    id: str
+    id: Name
     tokens: Prompt
-    salt: bytes
+    salt: Salt
     source: Source | None = None
     captures: dict[CaptureKind, Count] = {}  # also keep pages of these, from these positions on
     tenant: Tenant = ""
@@ -104,9 +107,9 @@ class Generate(Message):
     With a grammar, it is accepted or fails once that has been compiled, which may take seconds.
     """
 
-    id: str
+    id: Name
     tokens: Prompt
-    salt: bytes
+    salt: Salt
     sampling: Sampling
     source: Source | None = None
     answered: Count = 0  # how many of `tokens`, at their end, another worker made; `max_tokens` counts from after them
@@ -248,7 +251,7 @@ class Lease(Message):
 
     id: int
     request_id: str
-    pages: Annotated[list[PageId], msgspec.Meta(min_length=1)]
+    pages: Annotated[list[PageId], msgspec.Meta(min_length=1, max_length=MAX_LEASE_PAGES)]
 
 
 class Grant(Message):
@@ -277,8 +280,8 @@ class Describe(Message):
 
 class SlabAddress(Message):
     agent_metadata: bytes
-    address: int
-    blocks: int
+    address: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+    blocks: Count
 
 
 ToWorker = Fill | Generate | Cancel | Taken | Lease | Release | Describe

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import hmac
 import secrets
+import socket
 from typing import Generic, TypeVar
 
 import msgspec
@@ -15,6 +16,7 @@ import msgspec
 from kvferry_protocol.messages import VERSION, FromWorker, Message, ToWorker
 
 HANDSHAKE_SECONDS = 5.0
+UNHEARD_SECONDS = 30
 MAX_MESSAGE_BYTES = 64 * 2**20
 _GREETING = b"kvferry" + VERSION.to_bytes()
 _NONCE_BYTES = 16
@@ -79,15 +81,21 @@ class Connection(Generic[Incoming]):
 
 async def connect(host: str, port: int, secret: str) -> Connection[FromWorker]:
     """Open a connection to a worker. Every failure, a timeout included, is an `OSError`."""
-    async with asyncio.timeout(HANDSHAKE_SECONDS):
-        reader, writer = await asyncio.open_connection(host, port)
+    try:
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
+            reader, writer = await asyncio.open_connection(host, port)
+    except UnicodeError as error:
+        raise WireError("its address is not valid") from error
     connection: Connection[FromWorker] = Connection(reader, writer, msgspec.msgpack.Decoder(FromWorker))
     await connection._authenticate(secret, b"client", b"worker")
     return connection
 
 
 async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: str) -> Connection[ToWorker]:
-    """The worker's side of `connect`."""
+    """The worker's side of `connect`. It ends once the other side, cut off or frozen, has long taken nothing."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux has it
+        stream = writer.get_extra_info("socket")
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNHEARD_SECONDS)
     connection: Connection[ToWorker] = Connection(reader, writer, msgspec.msgpack.Decoder(ToWorker))
     await connection._authenticate(secret, b"worker", b"client")
     return connection

@@ -6,7 +6,7 @@ import pytest
 
 from kvferry_engine.transfer import holder, peer
 from kvferry_engine.transfer.agent import merge_runs
-from kvferry_protocol.messages import Cancel, Generate, Sampling, Source
+from kvferry_protocol.messages import Cancel, Generate, Grant, Sampling, Source
 from tests.engine.harness import worker
 from tests.marks import needs_nixl
 from tests.tiny_models import greedy, prompt_of, save_tiny_model
@@ -139,6 +139,37 @@ async def test_a_request_that_leaves_does_not_wait_for_the_holders_next_word(lla
         await decode.settle()
         await prefill.generate(prompt_of(100), 1)  # the grant that nobody waits for any more is given back
         assert (await prefill.settle()).kv_bytes_sent == 0
+
+
+async def test_a_request_that_leaves_does_not_wait_for_its_read_either(llama, monkeypatch):
+    monkeypatch.setattr(peer, "WAIT_SECONDS", 3600)
+    async with worker(llama[0], "prefill") as prefill, worker(llama[0]) as decode:
+        agent, began, thaw = decode.engine.fetcher.peers.agent, asyncio.Event(), asyncio.Event()
+        monkeypatch.setattr(agent, "read", lambda *_: began.set() or thaw.wait())
+        request_id = await decode.start(prompt_of(100), 1, through=prefill)
+        await began.wait()
+        decode.connection.send(Cancel(request_id))
+        await decode.engine.progress.until(lambda: decode.engine.idle, None)
+        assert (decode.engine.pool.pinned_pages, decode.engine.tiers.slab.pool.pinned_pages) == (0, 6)
+        thaw.set()
+        await decode.settle()
+
+
+async def test_nothing_is_read_from_a_holder_that_names_other_memory(llama, monkeypatch):
+    folder, model = llama
+    async with worker(folder, "prefill") as prefill, worker(folder) as decode:
+        beyond, peers = prefill.engine.tiers.slab.pool.blocks, decode.engine.fetcher.peers
+        for seed, blocks in enumerate(([[beyond]], [[0, 1]], [[]], [[0]] * 7, None)):
+            monkeypatch.setattr(holder, "Grant", lambda id, *_, blocks=blocks: Grant(id, blocks))
+            if blocks is None:
+                prefill.engine.fetcher.peers.agent.address.agent_metadata = b"no metadata"
+            prompt = prompt_of(100, seed)
+            answer = await decode.generate(prompt, 3, through=prefill)
+            assert (answer.resumed, answer.tokens) == (0, greedy(model, prompt, 3))
+            await asyncio.gather(*(task for _, task in peers.links.values()))
+        status = await decode.settle()
+        assert (status.fetch_failures_by_reason, status.kv_bytes_received) == ({"transfer": 5}, 0)
+        await prefill.settle()
 
 
 def test_blocks_that_are_consecutive_on_both_sides_are_one_descriptor():

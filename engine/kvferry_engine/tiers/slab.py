@@ -13,6 +13,7 @@ from kvferry_engine.cache.pool import Page, Pool
 from kvferry_engine.signals import Signal
 from kvferry_engine.tiers.copier import Copier
 from kvferry_kernels.devices import Device
+from kvferry_protocol.messages import MAX_LEASE_PAGES
 
 # One lease, read or write takes no more than this, or a quarter of the slab, so that several can go on at once.
 _BATCH_BYTES = 16 * 2**20
@@ -28,7 +29,9 @@ class Slab:
         self.freed = Signal()
         self._on_device = on_device
         self._page_blocks = on_device.page_blocks
-        self._batch_blocks = max(min(blocks // 4, _BATCH_BYTES // layout.block_bytes), *self._page_blocks)
+        self._batch_blocks = max(
+            min(blocks // 4, _BATCH_BYTES // layout.block_bytes, MAX_LEASE_PAGES), *self._page_blocks
+        )
         self._bytes = self.memory.numpy().data
 
     def batch(self, groups: Iterable[int]) -> int:

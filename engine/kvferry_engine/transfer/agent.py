@@ -54,8 +54,11 @@ class Agent:
         self._agent.register_memory([(slab.memory.data_ptr(), len(slab.memory), 0, "")], "DRAM")
         self.address = SlabAddress(self._agent.get_agent_metadata(), slab.memory.data_ptr(), slab.pool.blocks)
 
-    async def add_peer(self, address: SlabAddress) -> None:
-        await self._call(self._agent.add_remote_agent, address.agent_metadata)
+    async def add_peer(self, name: str, address: SlabAddress) -> None:
+        """NIXL itself refuses a read outside the memory that the metadata describes."""
+        found = await self._call(self._agent.add_remote_agent, address.agent_metadata)
+        if found != name.encode():
+            raise FetchError("transfer", "it described the memory of another worker")
 
     async def remove_peer(self, name: str) -> None:
         await self._call(self._agent.remove_remote_agent, name)

@@ -13,6 +13,7 @@ from kvferry_protocol.messages import Grant, Lease, Message, Release, Released
 
 LEASE_SECONDS = 10.0
 ANSWER_SECONDS = 1.0  # a reader hears at least this often whether its pages are still coming
+_MOST_LEASES = 2**14  # a fetch has two at a time
 
 
 class Reader:
@@ -21,6 +22,7 @@ class Reader:
     def __init__(self, send: Callable[[Message], None]) -> None:
         self.send = send
         self.leases: dict[int, list[Page]] = {}
+        self.is_peer = False  # and not a gateway
         self.closed = False
         self.changed = Signal()
 
@@ -33,9 +35,22 @@ class Holder:
     def __init__(self, tiers: Tiers, filling: Callable[[str], bool], progress: Signal) -> None:
         """`filling` says whether this worker is still filling pages for a request id."""
         self.bytes_sent = 0
+        self.lending = 0  # leases asked for and not yet ended
         self._tiers, self._filling, self._progress = tiers, filling, progress
 
     async def lend(self, lease: Lease, reader: Reader) -> None:
+        if self.lending >= _MOST_LEASES:
+            reader.send(Grant(lease.id, []))
+            return
+        self.lending += 1
+        self._progress.notify()
+        try:
+            await self._lend(lease, reader)
+        finally:
+            self.lending -= 1
+            self._progress.notify()
+
+    async def _lend(self, lease: Lease, reader: Reader) -> None:
         tiers = self._tiers
         groups = {group for group, blocks in enumerate(tiers.slab.pool.page_blocks) if blocks}
         names = list(takewhile(lambda name: name[1] in groups, map(split_page_id, lease.pages)))
@@ -54,7 +69,6 @@ class Holder:
             await reader.changed.until(lambda: reader.closed or lease.id not in reader.leases, LEASE_SECONDS)
             reader.leases.pop(lease.id, None)
             tiers.slab.release(pages)
-            self._progress.notify()
 
     def release(self, release: Release, reader: Reader) -> None:
         pages = reader.leases.pop(release.id, [])

@@ -29,6 +29,7 @@ from kvferry_protocol.messages import (
 from kvferry_protocol.wire import Connection, WireError, connect
 
 WAIT_SECONDS = 5.0  # for any one answer, read or slab room
+SILENCE_SECONDS = 30.0  # a holder sends its status every second, and one that was cut off never says that it has gone
 
 Answer = TypeVar("Answer", Grant, Released)
 
@@ -52,7 +53,8 @@ class Peer:
             try:
                 await self._open(fingerprint)
                 while True:
-                    message = await self._connection.receive()
+                    async with asyncio.timeout(SILENCE_SECONDS):
+                        message = await self._connection.receive()
                     if isinstance(message, Grant | Released) and message.id in self._answers:
                         self._answers[message.id].put_nowait(message)
                     elif isinstance(message, Grant):  # whoever asked has stopped waiting
@@ -86,6 +88,7 @@ class Peer:
         try:
             async with self._reading:
                 self._check()
+                self._check_grant(grant, groups)
                 room = await self._slab.take(groups[: len(grant.blocks)], WAIT_SECONDS)
                 if not room:
                     raise FetchError("slab_full", "the slab stayed full")
@@ -111,7 +114,7 @@ class Peer:
             self._connection.send(Describe())
             while not isinstance(address := await self._connection.receive(), SlabAddress):
                 pass
-            await self._agent.add_peer(address)
+            await self._agent.add_peer(self._source.worker_id, address)
         self._address = address
         self._opened.set()
 
@@ -145,6 +148,12 @@ class Peer:
         if not isinstance(answer, kind):
             self._fail(FetchError("unreachable", "it answered out of turn"))
         return answer
+
+    def _check_grant(self, grant: Grant, groups: list[int]) -> None:
+        """Only blocks of the holder's slab are read, and no more of them than the room that they go to."""
+        sizes = [self._slab.pool.page_blocks[group] for group in groups[: len(grant.blocks)]]
+        if list(map(len, grant.blocks)) != sizes or max(map(max, grant.blocks)) >= self._address.blocks:
+            self._fail(FetchError("transfer", "it granted blocks that are not those of such pages in its slab"))
 
     def _check(self) -> None:
         if self._failure:

@@ -6,8 +6,8 @@ from __future__ import annotations
 import socket
 
 from kvferry_engine.loading import Policy
+from kvferry_engine.process import run_worker
 from kvferry_engine.sizing import StepLimits
-from kvferry_engine.worker import run_worker
 from kvferry_protocol.settings import WorkerSettings
 
 POLICY = Policy("decode", on_cpu=StepLimits(tokens=256, seats=64), on_gpu=StepLimits(tokens=2048, seats=256))

@@ -6,8 +6,8 @@ from __future__ import annotations
 import socket
 
 from kvferry_engine.loading import Policy
+from kvferry_engine.process import run_worker
 from kvferry_engine.sizing import StepLimits
-from kvferry_engine.worker import run_worker
 from kvferry_protocol.settings import WorkerSettings
 
 POLICY = Policy("prefill", on_cpu=StepLimits(tokens=512, seats=32), on_gpu=StepLimits(tokens=8192, seats=64))
