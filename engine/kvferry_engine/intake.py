@@ -32,10 +32,12 @@ def request_for(message: Fill | Generate, loaded: Loaded, send: Callable[[Messag
     page_size = loaded.arena.layout.page_size
     if isinstance(message, Fill):
         whole = len(tokens) - len(tokens) % page_size
-        request = Request(message.id, tokens[:whole], root, None, whole, send, message.source)
+        request = Request(message.id, tokens[:whole], root, None, whole, send, message.source, message.tenant)
     else:
         max_length = min(len(tokens) + message.sampling.max_tokens, loaded.sizes.max_model_len)
-        request = Request(message.id, list(tokens), root, message.sampling, max_length, send, message.source)
+        request = Request(
+            message.id, list(tokens), root, message.sampling, max_length, send, message.source, message.tenant
+        )
         if message.sampling.prompt_logprobs is not None:
             request.unscored = range(len(tokens) - message.answered - 1)
     for capture in loaded.captures:

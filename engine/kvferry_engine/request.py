@@ -13,6 +13,7 @@ from kvferry_protocol.messages import UNTAKEN_BYTES, FinishReason, Message, Orig
 
 if TYPE_CHECKING:
     from kvferry_engine.captures.track import Track
+    from kvferry_engine.fairness import Account
     from kvferry_engine.sampling.shaper import Shaper
 
 
@@ -25,6 +26,7 @@ class Request:
     max_length: int  # of prompt and answer together
     send: Callable[[Message], None]  # to the gateway that asked
     source: Source | None = None  # set until it has been fetched from
+    tenant: str = ""
     shaper: Shaper | None = None
     shaped: int = 0  # tokens that its shaper has been sent
     unscored: range = range(0)  # the positions whose logits must still score the prompt's next token
@@ -35,7 +37,9 @@ class Request:
 
     keys: list[bytes] = field(default_factory=list)
     arrival: int = 0
-    rank: int = 0  # prompts are taken in this order
+    account: Account = field(init=False, repr=False)
+    rank: int = 0  # a tenant's prompts are taken in this order
+    short: bool = False  # one step could compute what is not cached of its prompt
     device_only: bool = False  # after a failed load, its next admission looks no further than the device
     origins: dict[int, Origin] = field(default_factory=dict)  # of the pages that it was brought, by index
     started: bool = False

@@ -3,6 +3,8 @@
 A request waits, is admitted with room reserved for its whole prompt, may fetch, has its prompt computed in chunks, and
 then decodes. Only the growth of an answer can run out of room, and then the youngest request is preempted. Steps are
 scheduled before the one before them is committed, so a request keeps its seat and pages while any of them is in flight.
+
+Tenants take turns by tokens served. Within a tenant, prompts go by rank, and short ones may pass a long one.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from operator import attrgetter
 
 from kvferry_engine.cache.holding import Holding
 from kvferry_engine.cache.pool import Page, Pool
+from kvferry_engine.fairness import Account, Accounts, displaced, last_in_line
 from kvferry_engine.request import Request
 from kvferry_protocol.keys import shared_pages
 from kvferry_protocol.reach import resume_point
@@ -57,7 +60,6 @@ class Scheduler:
         A step has at most `capture_rows` rows of requests that want captures, which must do for one for each seat.
         """
         self.pool = pool
-        self.waiting: list[Request] = []
         self.prompting: list[Request] = []  # admitted, until the last of the prompt is committed
         self.decoding: list[Request] = []  # from when the last of the prompt is scheduled
         self.seats = seats
@@ -67,6 +69,7 @@ class Scheduler:
         self._page_size = pool.layout.page_size
         self._fetch, self._started, self._filled = fetch, started, filled
         self._holds = holds or pool.holds
+        self._accounts = Accounts()
         self._arrived_tokens = 0
         self._free_seats = list(reversed(range(seats)))
         self._leaving = 0
@@ -76,6 +79,10 @@ class Scheduler:
     @property
     def running(self) -> int:
         return self.seats - len(self._free_seats)
+
+    @property
+    def waiting(self) -> list[Request]:
+        return [request for account in self._accounts.values() for request in account.waiting]
 
     def queued_tokens(self) -> int:
         admitted = sum(r.prompt_end - (r.cached if r.fetching else r.computed) for r in self.prompting)
@@ -91,14 +98,16 @@ class Scheduler:
         # Cheap prompts, and so cache hits, go first. Each arrival ages those that wait by its own size.
         request.rank = self._arrived_tokens + _PATIENCE * uncached
         self._arrived_tokens += uncached
-        insort(self.waiting, request, key=_by_rank)
+        request.account = self._accounts.join(request.tenant, self.prompting)
+        request.short = uncached <= self._step_tokens
+        insort(request.account.waiting, request, key=_by_rank)
 
     def cancel(self, request: Request) -> None:
         request.ended = True
         if request.seat >= 0:
             self._leave(request)
         else:
-            self.waiting.remove(request)
+            request.account.waiting.remove(request)
 
     def preempt(self, request: Request) -> None:
         """Take a request's seat and pages, if it has any. What it computed stays cached until the room is needed."""
@@ -121,8 +130,12 @@ class Scheduler:
     def schedule(self) -> Step | None:
         step = Step()
         if self._schedule_answers(step):
-            self._admit()
+            for account in self._accounts.in_turn():
+                if not self._admit(account):
+                    break
         self._schedule_prompts(step)
+        for request, start, end, _ in step.spans if len(self._accounts) > 1 else ():
+            request.account.served += end - start
         return step if step.spans else None
 
     def commit(self, step: Step, tokens: Sequence[int]) -> list[Request]:
@@ -147,9 +160,9 @@ class Scheduler:
     def _schedule_answers(self, step: Step) -> bool:
         """Give each answer its next token, oldest first. False if any had to wait for room."""
         roomy = True
-        for request in self.decoding:  # a preemption removes only entries that the loop has not reached
+        for request in self.decoding.copy():  # making room may preempt any of them
             position = request.scheduled
-            if position + 1 >= request.max_length or request.paused:
+            if position + 1 >= request.max_length or request.paused or request.leaving or request.seat < 0:
                 continue
             if position % self._page_size == 0 and not self._make_room(request):
                 roomy = False
@@ -159,26 +172,54 @@ class Scheduler:
 
     def _make_room(self, request: Request) -> bool:
         while self.pool.room < self.pool.layout.lanes:
-            youngest = max(self.decoding[-1], *self.prompting, request, key=_by_arrival)
-            if self._leaving or youngest is request:
+            if self._leaving or (last := last_in_line(self.decoding + self.prompting)) is request:
                 return False
-            self.preempt(youngest)
+            self.preempt(last)
         return True
 
-    def _admit(self) -> None:
-        """Admit in order of rank. A request that does not fit holds up later ones, so that it cannot starve."""
-        index = 0
-        while index < len(self.waiting) and self._free_seats:
-            request = self.waiting[index]
-            if request.paused or self._follows(request):
-                index += 1
+    def _admit(self, account: Account) -> bool:
+        """Admit a tenant's requests in order of rank. False if one must wait, which holds up the tenants after it."""
+        passing = False
+        for request in account.waiting.copy() if self._free_seats else account.waiting:
+            if (passing and not request.short) or request.paused or (self._free_seats and self._follows(request)):
                 continue
-            ahead = (other for other in self._computable() if other.rank <= request.rank)
-            backlog = sum(other.prompt_end - other.scheduled for other in ahead)
+            if not self._free_seats:
+                self._displace(request)
+                return False
             # Room reserved long before its use would only push cached pages out.
-            if (backlog >= self._step_tokens and not request.source) or not self._seat(request):
-                return
-            del self.waiting[index]
+            if request.source or self._tokens_ahead(request) < self._step_tokens:
+                if self._seat(request):
+                    account.waiting.remove(request)
+                    continue
+                if self._displace(request) or self._fits_but_for_later_ones(request):
+                    return False
+            if request.short:
+                return False
+            passing = True
+        return not passing
+
+    def _tokens_ahead(self, request: Request) -> int:
+        ahead = (
+            other for other in self._computable() if other.account is request.account and other.rank <= request.rank
+        )
+        return sum(other.prompt_end - other.scheduled for other in ahead if other.short or not request.short)
+
+    def _fits_but_for_later_ones(self, request: Request) -> bool:
+        """Until then, to be passed costs a request nothing. From then on nobody passes, so that it cannot starve."""
+        later = (other for other in {*self.prompting, *self.decoding} if other.rank > request.rank)
+        pages = sum(len(other.tokens) // self._page_size + 3 for other in later)  # with one in flight, and one spare
+        return bool(self._leaving) or self._costs[request] <= self._room() + pages * self.pool.layout.lanes
+
+    def _displace(self, request: Request) -> bool:
+        if len(self._accounts) < 2 or self._leaving:
+            return False
+        if answer := displaced(request, self.decoding, self._step_tokens, for_seat=not self._free_seats):
+            self.preempt(answer)
+        return answer is not None
+
+    def _room(self) -> int:
+        """Without a page to spare for each answer, a new request would be preempted as soon as it ran."""
+        return self.pool.room - len(self.decoding) * self.pool.layout.lanes
 
     def _follows(self, request: Request) -> bool:
         """Whether an admitted request is about to bring a prefix that this one shares."""
@@ -195,8 +236,7 @@ class Scheduler:
 
     def _seat(self, request: Request) -> bool:
         """Admit a request if the pool has room for it."""
-        # Without a page to spare for each answer, a new request would be preempted as soon as it ran.
-        room = self.pool.room - len(self.decoding) * self.pool.layout.lanes
+        room = self._room()
         if self._costs.get(request, 0) > max(room, 0):
             return False
         page_size, length = self._page_size, len(request.tokens)
@@ -218,6 +258,8 @@ class Scheduler:
         request.holding, request.seat = holding, self._free_seats.pop()
         request.cached, request.prompt_end = cached * page_size, length
         request.scheduled = request.computed = point * page_size
+        request.short = length - request.computed <= self._step_tokens
+        request.account.seats += 1
         insort(self.prompting, request, key=_by_rank)
         request.fetching, request.device_only = bool(holding.missing()), False
         if request.fetching:
@@ -248,12 +290,19 @@ class Scheduler:
     def _schedule_prompts(self, step: Step) -> None:
         budget = self._step_tokens - len(step.spans)
         ready = [request for request in self._computable() if request.scheduled < request.prompt_end]
-        for request in sorted(ready, key=lambda request: request.prompt_end - request.scheduled > SHORT_EXTENSION):
-            if budget <= 0:
-                return
-            end = min(request.prompt_end, request.scheduled + budget)
-            if request.tracks and (end := min(end, self._capture_limit(step, request))) == request.scheduled:
+        ready.sort(
+            key=lambda request: (request.account.served, request.prompt_end - request.scheduled > SHORT_EXTENSION)
+        )
+        # A long prompt leaves up to half of the step to its tenant's short ones.
+        kept = sum(r.prompt_end - r.scheduled for r in ready if r.short and r.account is ready[0].account)
+        kept = min(kept, budget // 2)
+        for request in ready:
+            end = min(request.prompt_end, request.scheduled + budget - (0 if request.short else kept))
+            if request.tracks:
+                end = min(end, self._capture_limit(step, request))
+            if end <= request.scheduled:
                 continue
+            kept = max(kept - (end - request.scheduled), 0) if request.short else kept
             self._start(request)
             budget -= end - request.scheduled
             samples = end == request.prompt_end and request.sampling is not None
@@ -337,6 +386,7 @@ class Scheduler:
         self._costs.clear()
         self._free_seats.append(request.seat)
         request.seat, request.leaving = -1, False
+        request.account.seats -= 1
         self._leaving -= 1
         if not request.ended:
-            insort(self.waiting, request, key=_by_rank)
+            insort(request.account.waiting, request, key=_by_rank)

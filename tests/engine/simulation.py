@@ -45,12 +45,12 @@ class Simulation:
         self.flying = deque()
         self.tables, self.contents, self.truth = {}, {}, {}
 
-    def add(self, prompt, max_tokens, *, fetch=False):
+    def add(self, prompt, max_tokens, *, fetch=False, tenant=""):
         """`max_tokens` of 0 only fills pages."""
         prompt = list(prompt if max_tokens else prompt[: len(prompt) - len(prompt) % self.layout.page_size])
         sampling = Sampling(max_tokens) if max_tokens else None
         source = SOURCE if fetch else None
-        request = Request("", prompt, b"", sampling, len(prompt) + max_tokens, None, source)
+        request = Request("", prompt, b"", sampling, len(prompt) + max_tokens, None, source, tenant)
         self.truth[request] = list(prompt)
         self.requests.append(request)
         self.scheduler.add(request)

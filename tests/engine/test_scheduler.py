@@ -31,7 +31,7 @@ def test_random_traffic_keeps_every_promise(first_seed):
                 prompt = stem[: dice.randint(0, 2 * len(stem))] + dice.choices(range(5), k=dice.randint(1, longest))
                 prompt = prompt[: dice.randint(1, longest - 1)]
                 answer = dice.randint(1, longest - len(prompt)) if dice.random() < 0.85 else 0
-                world.add(prompt, answer, fetch=dice.random() < 0.3)
+                world.add(prompt, answer, fetch=dice.random() < 0.3, tenant=str(len(prompt) % (1 + seed % 3)))
             if live and dice.random() < 0.04:
                 world.scheduler.cancel(dice.choice(live))
             if world.fetching and dice.random() < 0.3:
