@@ -134,6 +134,15 @@ spec:
                     description: 'Most requests running at once. Default: by device.'
                     minimum: 1
                     type: integer
+                  maxQueuedRequests:
+                    description: 'Most requests waiting on one worker; more get 429. Default: 512, or 8 for each seat.'
+                    minimum: 1
+                    type: integer
+                  maxQueuedTokens:
+                    description: 'Most prompt tokens waiting on one worker; more get 429. Default: 1,048,576, or 1,024 full
+                      steps.'
+                    minimum: 1
+                    type: integer
                   pageSize:
                     description: 'Tokens in one page of KV cache. Default: 16.'
                     enum:
@@ -216,6 +225,10 @@ spec:
                     - cache-aware
                     - round-robin
                     type: string
+                  restartTimeout:
+                    description: 'Seconds that requests wait for a decode worker once all are lost. Default: 120.'
+                    minimum: 0
+                    type: number
                 type: object
                 description: How the gateways present the model.
               prefill:
@@ -290,6 +303,15 @@ spec:
                         type: integer
                       maxNumSeqs:
                         description: 'Most requests running at once. Default: by device.'
+                        minimum: 1
+                        type: integer
+                      maxQueuedRequests:
+                        description: 'Most requests waiting on one worker; more get 429. Default: 512, or 8 for each seat.'
+                        minimum: 1
+                        type: integer
+                      maxQueuedTokens:
+                        description: 'Most prompt tokens waiting on one worker; more get 429. Default: 1,048,576, or 1,024
+                          full steps.'
                         minimum: 1
                         type: integer
                       pageSize:
@@ -408,6 +430,15 @@ spec:
                         type: integer
                       maxNumSeqs:
                         description: 'Most requests running at once. Default: by device.'
+                        minimum: 1
+                        type: integer
+                      maxQueuedRequests:
+                        description: 'Most requests waiting on one worker; more get 429. Default: 512, or 8 for each seat.'
+                        minimum: 1
+                        type: integer
+                      maxQueuedTokens:
+                        description: 'Most prompt tokens waiting on one worker; more get 429. Default: 1,048,576, or 1,024
+                          full steps.'
                         minimum: 1
                         type: integer
                       pageSize:

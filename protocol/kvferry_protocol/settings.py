@@ -71,6 +71,14 @@ class EngineSettings(Settings):
         None, ge=1, description="Most tokens computed in one step. Default: by device and role."
     )
     max_num_seqs: int | None = Field(None, ge=1, description="Most requests running at once. Default: by device.")
+    max_queued_requests: int | None = Field(
+        None, ge=1, description="Most requests waiting on one worker; more get 429. Default: 512, or 8 for each seat."
+    )
+    max_queued_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="Most prompt tokens waiting on one worker; more get 429. Default: 1,048,576, or 1,024 full steps.",
+    )
     page_size: Annotated[Literal[16, 32, 64, 128], BeforeValidator(_parse_json)] = Field(
         16, description="Tokens in one page of KV cache."
     )
@@ -111,6 +119,9 @@ class ApiSettings(Settings):
     )
     routing_policy: Literal["cache-aware", "round-robin"] = Field(
         "cache-aware", description="How workers are chosen; round-robin is a baseline that never fetches from a peer."
+    )
+    restart_timeout: float = Field(
+        120, ge=0, allow_inf_nan=False, description="Seconds that requests wait for a decode worker once all are lost."
     )
 
 
