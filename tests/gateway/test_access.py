@@ -1,8 +1,14 @@
+import asyncio
+import hmac
+
 import pytest
 
+from kvferry_gateway.access import Tenant, Tenants
 from kvferry_gateway.listening import api_keys
+from kvferry_protocol.logs import formatter
 from kvferry_protocol.messages import Generate
 from kvferry_protocol.settings import GatewaySettings
+from tests.gateway.waiting import until
 
 
 def bearer(key):
@@ -56,3 +62,58 @@ def test_a_gateway_that_others_can_reach_always_has_a_key(capsys):
     [generated] = keys("0.0.0.0")
     assert generated in capsys.readouterr().out
     assert keys("::") not in ([], [generated])
+
+
+def test_a_bare_key_keeps_the_salt_and_label_under_which_its_pages_were_saved():
+    salt, label = (hmac.digest(b"s", b"tenant\0%b\0k" % kind, "sha256") for kind in (b"key", b"label"))
+    assert Tenants(["k"], "s").identify(b"Bearer k") == Tenant(label.hex()[:12], salt, admin=True)
+    assert Tenants([], "s").identify(b"").salt == hmac.digest(b"s", b"tenant\0anonymous\0", "sha256")
+
+
+async def test_a_keyless_gateway_refuses_pages_of_other_hosts_and_serves_everything_else(start_gateway, decode):
+    gateway = await start_gateway(decode)
+    rebound = f"site.example:{gateway.port}"
+    for origin in (f"http://{rebound}", "null", "http://localhost.site.example", "HTTPS://127.0.0.1.site.example"):
+        reply = await gateway.complete("a", {"Origin": origin, "Host": rebound})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (403, "forbidden_origin")
+    assert not decode.got(Generate)
+    for origin in ("http://localhost:3000", "http://[::1]", "https://127.0.0.1:8", "http://ui.localhost", "app://ui"):
+        assert (await gateway.complete("a", {"Origin": origin})).status_code == 200
+    assert (await gateway.complete("a", {"Host": "host.docker.internal"})).status_code == 200
+
+
+@pytest.mark.parametrize("options", [{"api_key": ["k"]}, {"disable_auth": True}])
+async def test_a_key_or_turning_authentication_off_admits_any_origin(start_gateway, decode, options):
+    gateway = await start_gateway(decode, **options)
+    assert (await gateway.complete("a", bearer("k") | {"Origin": "https://site.example"})).status_code == 200
+
+
+async def test_a_client_cannot_name_a_peer(gateway, decode):
+    peer = {"worker_id": "mine", "host": "127.0.0.1", "port": decode.port}
+    for fields in ({}, {"source": peer}, {"kv_transfer_params": peer}, {"bootstrap_host": peer["host"]}):
+        await gateway.complete("a", bearer("first"), **fields)
+    assert {request.source for request in decode.got(Generate)} == {None}
+
+
+async def test_prompts_and_keys_reach_no_log_metric_or_status_even_in_a_traceback(
+    start_gateway, decode, caplog, monkeypatch
+):
+    caplog.set_level("DEBUG", "kvferry")
+    caplog.handler.setFormatter(formatter("gateway"))
+    private, key = "Confidential", "my-own-key"
+    gateway = await start_gateway(decode, api_key=[key])
+
+    def fail(*arguments, **options):
+        raise ExceptionGroup(private, [KeyError(private)]) from ValueError(private)
+
+    for fields in ({}, {private: 1}, {"max_tokens": private}, {"logit_bias": {private: 1}}, {"model": private}):
+        await gateway.complete(private, bearer(key), user=private, cache_salt=private, **fields)
+    await gateway.complete(private, bearer(private))
+    shown = [(await gateway.http.get(path, headers=bearer(key))).text for path in ("/metrics", "/fleet")]
+    monkeypatch.setattr(type(gateway.service), "check_model", fail)
+    assert (await gateway.http.get("/v1/models/smol", headers=bearer(key))).status_code == 500
+    asyncio.get_running_loop().call_soon(fail, private)
+    await until(lambda: caplog.text.count("\nKeyError") == 2)
+    assert "in fail" in caplog.text and "\nValueError" in caplog.text
+    for text in (caplog.text, *shown):
+        assert private not in text and key not in text

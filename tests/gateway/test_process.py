@@ -1,4 +1,5 @@
 import asyncio
+import json
 import signal
 import socket
 import sys
@@ -8,7 +9,6 @@ import pytest
 
 from kvferry_gateway.main import main
 from kvferry_protocol.errors import SetupError
-from kvferry_protocol.messages import Generate, Output, Tokens
 from kvferry_protocol.settings import GatewaySettings
 from tests.gateway.scripted import SECRET
 from tests.gateway.waiting import until
@@ -18,30 +18,46 @@ import socket, sys
 from kvferry_gateway.main import main
 from kvferry_protocol.settings import GatewaySettings
 
-model, secret, worker, descriptor = sys.argv[1:]
-main(GatewaySettings(model=model, fleet_secret=secret, workers=[worker]), socket.socket(fileno=int(descriptor)))
+model, secret, descriptor, *workers = sys.argv[1:]
+settings = GatewaySettings(model=model, fleet_secret=secret, workers=workers, api_key=['my-key'], log_level='debug')
+main(settings, socket.socket(fileno=int(descriptor)))
 assert "torch" not in sys.modules
 """
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-async def test_a_signalled_gateway_finishes_its_requests_and_returns_without_torch(smol_folder, decode, number):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/chat/completions"
-        arguments = (smol_folder, SECRET, decode.address, str(listener.fileno()))
+async def test_a_signalled_gateway_closes_its_port_and_finishes_its_streams_on_workers_that_come_later(
+    smol_folder, decode, start_worker, number
+):
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        spare_port, port = spare.getsockname()[1], listener.getsockname()[1]
+        arguments = (smol_folder, SECRET, str(listener.fileno()), decode.address, f"127.0.0.1:{spare_port}")
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-c", PROGRAM, *arguments, pass_fds=[listener.fileno()]
+            sys.executable, "-c", PROGRAM, *arguments, pass_fds=[listener.fileno()], stderr=asyncio.subprocess.PIPE
         )
     try:
         decode.pause_after = 2
-        async with httpx.AsyncClient(timeout=60, trust_env=False) as http:
-            reply = asyncio.create_task(http.post(url, json={"messages": [{"role": "user", "content": "Hello"}]}))
+        body = {"messages": [{"role": "user", "content": "Private"}], "max_tokens": 5, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        url, headers = f"http://127.0.0.1:{port}", {"Authorization": "Bearer my-key"}
+        async with httpx.AsyncClient(base_url=url, headers=headers, timeout=60, trust_env=False) as http:
+            idle, writer = await asyncio.open_connection("127.0.0.1", port)
+            reply = asyncio.create_task(http.post("/v1/chat/completions", json=body))
             await until(lambda: decode.received)
             process.send_signal(number)
-            await asyncio.sleep(0.5)
-            decode.send(Tokens([Output(decode.got(Generate)[0].id, [2], "stop")]))
-            assert (await reply).json()["usage"]["completion_tokens"] == 3
-        assert await process.wait() == 0
+            assert await idle.read() == b""
+            writer.close()
+            with pytest.raises(httpx.ConnectError):
+                await http.get("/health")
+            decode.die()
+            await start_worker("decode", port=spare_port)
+            *_, usage, done = (await reply).text.strip().split("\n\n")
+            assert json.loads(usage.removeprefix("data: "))["usage"]["completion_tokens"] == 5
+            assert done == "data: [DONE]"
+        _, logged = await process.communicate()
+        assert process.returncode == 0
+        assert b"DEBUG" in logged and not any(text in logged for text in (b"Private", b"my-key", SECRET.encode()))
     finally:
         if process.returncode is None:
             process.kill()

@@ -1,6 +1,7 @@
 """Starts the gateway, and serves until SIGTERM or SIGINT.
 
-It then finishes the requests that it has, however long they take: the deadline belongs to whoever sent the signal.
+It then closes its port, so that probes fail and proxies try another gateway, and finishes the requests that it has,
+however long they take: the deadline belongs to whoever sent the signal. It follows the workers until the last one ends.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 
 import uvicorn
 import uvloop
@@ -18,6 +20,7 @@ from kvferry_gateway.access import Tenants
 from kvferry_gateway.answers import Service
 from kvferry_gateway.app import create_app
 from kvferry_gateway.fleet import Fleet
+from kvferry_gateway.idle import bounded_protocol, raise_descriptor_limit
 from kvferry_gateway.listening import api_keys
 from kvferry_gateway.metrics import Metrics
 from kvferry_gateway.model_text import ModelText
@@ -32,6 +35,7 @@ KEEP_ALIVE_SECONDS = 120  # longer than proxies keep an idle connection, so that
 def main(settings: GatewaySettings, listener: socket.socket | None = None) -> None:
     configure_logging("gateway", settings.log_level)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool spins, and we encode one text at a time
+    raise_descriptor_limit()
     with listener or bind(settings.host, settings.port, listen=True) as listener:
         host, port, *_ = listener.getsockname()
         service, tenants, server = build(settings, api_keys(settings, host))
@@ -39,6 +43,8 @@ def main(settings: GatewaySettings, listener: socket.socket | None = None) -> No
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()  # or every full collection would walk all that was imported, while streams wait
+        # The event loop waits this long for the GIL, several times a turn, while a thread renders a prompt.
+        sys.setswitchinterval(0.0005)
         log.info("serving %s on %s port %d", service.model, host, port)
         uvloop.run(serve(service, tenants, server, listener))
 
@@ -49,12 +55,19 @@ def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, Tenants,
     model = settings.served_model_name or settings.model
     folder = model_folder(settings, weights=False)
     redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
-    fleet = Fleet(settings.workers, secret, redis_url, settings.routing_policy, text_digest(folder))
+    fleet = Fleet(
+        settings.workers,
+        secret,
+        redis_url,
+        settings.routing_policy,
+        text_digest(folder),
+        restart_seconds=settings.restart_timeout,
+    )
     text = ModelText(folder, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser)
     service = Service(model, text, fleet, Metrics(fleet, model), settings.disaggregate)
     config = uvicorn.Config(
         create_app(service, tenants, settings.disable_auth),
-        http="httptools",
+        http=bounded_protocol(),
         ws="none",
         lifespan="off",
         log_config=None,
