@@ -21,6 +21,8 @@ GATEWAY_PORT: int = GatewaySettings.model_fields["port"].default
 WORKER_PORT: int = WorkerSettings.model_fields["port"].default
 REDIS_PORT = 6379
 
+_PROBE = {"periodSeconds": 2, "timeoutSeconds": 5}
+_NEVER = 2**31 - 1  # failures: workers may load, or wait for a GPU, for any length of time
 _MODEL_MOUNT = PurePosixPath("/model")
 _SCRATCH = {"cache": "/cache", "tmp": "/tmp"}  # The image keeps its home and every cache under /cache.
 # The config comes on stdin, which keeps the password out of the node's process list. Nothing is saved, since workers
@@ -50,7 +52,10 @@ def gateway_pod(fleet: Fleet) -> Manifest:
         "args": ["gateway"],
         "env": [*_process_env(fleet, settings), _secret_env(fleet, env_name("api_key"), API_KEY)],
         "ports": [{"name": "http", "containerPort": GATEWAY_PORT}],
-        "readinessProbe": {"httpGet": {"path": "/health", "port": "http"}, "periodSeconds": 2, "timeoutSeconds": 5},
+        # A gateway joins its Service once it has a decode worker, and stays when it loses them all: it then holds
+        # requests for the next one, where a Service without endpoints would refuse them.
+        "startupProbe": {"httpGet": {"path": "/health", "port": "http"}, **_PROBE, "failureThreshold": _NEVER},
+        "readinessProbe": {"tcpSocket": {"port": "http"}, **_PROBE},
         # Proxies go on sending new requests for a moment after a pod is told to stop.
         "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},
         "resources": _resources(spec.gateway, cpu="100m", memory="512Mi"),
@@ -70,8 +75,10 @@ def worker_pod(fleet: Fleet, role: Role) -> Manifest:
         "args": [role],
         "env": _process_env(fleet, device | settings),
         "ports": [{"name": "worker", "containerPort": WORKER_PORT}],
-        # A worker listens only once it can serve. With no liveness probe, a load may take as long as it needs.
-        "readinessProbe": {"tcpSocket": {"port": "worker"}, "periodSeconds": 2, "timeoutSeconds": 5},
+        # A worker listens only once it can serve, whatever its peers do. It needs no liveness probe, since it exits if
+        # its step loop is stuck, so a load may take as long as it needs. It needs no preStop, since it tells the
+        # gateways itself that it is draining.
+        "readinessProbe": {"tcpSocket": {"port": "worker"}, **_PROBE},
         "resources": resources,
     }
     pod = _with_model(fleet, _pod(fleet, role, container, [FLEET_SECRET, REDIS_PASSWORD]))
@@ -86,7 +93,7 @@ def redis_pod(fleet: Fleet) -> Manifest:
         "command": ["sh", "-c", _REDIS_SCRIPT],
         "env": [_secret_env(fleet, "REDIS_PASSWORD", REDIS_PASSWORD)],
         "ports": [{"name": "redis", "containerPort": REDIS_PORT}],
-        "readinessProbe": {"tcpSocket": {"port": "redis"}, "periodSeconds": 2, "timeoutSeconds": 5},
+        "readinessProbe": {"tcpSocket": {"port": "redis"}, **_PROBE},
         "resources": _resources(fleet.spec.redis, cpu="50m", memory="64Mi"),
     }
     return _pod(fleet, "redis", container, [REDIS_PASSWORD])

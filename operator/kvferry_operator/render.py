@@ -31,6 +31,7 @@ _STREAMING = {
     "projectcontour.io/response-timeout": "3600s",
 }
 _PUBLIC_PATHS = ("/v1", "/health", "/fleet")  # /metrics needs no key, so it stays inside the cluster.
+_DNS_SECONDS = 30  # how long cluster DNS may hide a new worker from the gateways; an old one drains only after that
 _ADD_FIRST = {"maxSurge": "25%", "maxUnavailable": 0}
 _REMOVE_FIRST = {"maxSurge": 0, "maxUnavailable": 1}
 
@@ -52,7 +53,9 @@ def render(fleet: Fleet) -> list[Manifest]:
         workers: Workers = getattr(spec, role)
         # A new pod would wait forever for the GPU that the old one holds, if the cluster has none to spare.
         rollout = _REMOVE_FIRST if workers.gpus else _ADD_FIRST
-        children.append(_deployment(owner, role, worker_pod(fleet, role), workers.replicas, rollout))
+        deployment = _deployment(owner, role, worker_pod(fleet, role), workers.replicas, rollout)
+        deployment["spec"]["minReadySeconds"] = _DNS_SECONDS
+        children.append(deployment)
     if spec.ingress:
         children.append(_ingress(owner, spec.ingress))
     return children

@@ -138,6 +138,30 @@ def test_only_the_role_with_a_gpu_asks_for_one_and_it_frees_the_card_before_a_ro
     assert made["Deployment/smol-prefill"]["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
 
 
+def test_a_gateway_is_ready_from_its_first_worker_on_and_no_probe_kills_a_pod_that_waits():
+    made = children()
+    gateway = container(made, "gateway")
+    startup = gateway["startupProbe"]
+    assert startup["httpGet"]["path"] == "/health"
+    assert startup["failureThreshold"] * startup["periodSeconds"] > 365 * 86400
+    for component in ("gateway", "prefill", "decode"):
+        assert "tcpSocket" in container(made, component)["readinessProbe"]
+        assert "livenessProbe" not in container(made, component)
+        assert pod(made, component)["spec"]["terminationGracePeriodSeconds"] >= 300
+    assert made["Deployment/smol-decode"]["spec"]["minReadySeconds"] >= 30
+
+
+def test_every_port_behind_the_gateway_needs_a_secret_that_is_on_no_command_line():
+    made = children()
+    password = environment(made, "redis")["REDIS_PASSWORD"]
+    assert 'requirepass "$REDIS_PASSWORD"' in container(made, "redis")["command"][-1]
+    for component in ("gateway", "prefill", "decode"):
+        env = environment(made, component)
+        assert env["KVFERRY_REDIS_URL"].startswith(f"redis://:{password}@") and env["KVFERRY_FLEET_SECRET"]
+        assert ("KVFERRY_API_KEY" in env) == (component == "gateway")
+        assert container(made, component)["args"] == [component]
+
+
 def restarted(before, after):
     return {name for name in ("gateway", "prefill", "decode", "redis") if pod(before, name) != pod(after, name)}
 
