@@ -40,7 +40,7 @@ EXPIRY_SECONDS = 20
 RETRY_SECONDS = 1.0
 TIMEOUT_SECONDS = 5.0
 MAX_PENDING_PAGES = 2**18
-_BLOCK_SECONDS = 10
+BLOCK_SECONDS = 10
 _ENTRY_PAGES = 2**13  # each side handles one entry without yielding, so entries stay small
 _PAGE_ID = np.dtype({"names": ["head", "group"], "formats": ["<i8", "u1"], "offsets": [0, KEY_BYTES]})
 _GROUP_STEP = np.int64(0x1E3779B97F4A7C15)  # any odd number with mixed bits
@@ -73,7 +73,7 @@ class Update:
     lapsed: bool = False  # Redis has been away for long: what it said is now only a guess, until the next snapshot
 
 
-class _Link:
+class Link:
     """A Redis client that never retries behind our back, and that logs each outage once."""
 
     def __init__(self, url: str) -> None:
@@ -105,7 +105,7 @@ class Publisher:
     """
 
     def __init__(self, url: str, worker_id: str, snapshot: Callable[[], Iterable[tuple[bytes, Tier]]]) -> None:
-        self._link = _Link(url)
+        self._link = Link(url)
         self._stream = stream_name(worker_id)
         self._snapshot = snapshot
         # Where each changed page is now. None means that a snapshot is due, so changes need not be kept.
@@ -181,7 +181,7 @@ class Follower:
     """A gateway's side. It reads only the workers that it is told to, since membership never comes from Redis."""
 
     def __init__(self, url: str) -> None:
-        self._link = _Link(url)
+        self._link = Link(url)
         self._readers: dict[str, Callable[[Update], None]] = {}
         self._positions: dict[Any, Any] = {}
         self._joined = asyncio.Event()
@@ -210,8 +210,8 @@ class Follower:
         heard = time.monotonic()
         while self._positions:
             try:
-                async with asyncio.timeout(_BLOCK_SECONDS + TIMEOUT_SECONDS):
-                    streams: Any = await self._link.redis.xread(self._positions, count=16, block=_BLOCK_SECONDS * 1000)
+                async with asyncio.timeout(BLOCK_SECONDS + TIMEOUT_SECONDS):
+                    streams: Any = await self._link.redis.xread(self._positions, count=16, block=BLOCK_SECONDS * 1000)
             except (RedisError, OSError) as error:
                 if time.monotonic() - heard > EXPIRY_SECONDS:
                     self._lapse()

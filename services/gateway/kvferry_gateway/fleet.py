@@ -1,6 +1,7 @@
 """Which workers exist. Addresses come from DNS alone, and a worker counts only while it is connected.
 
 A worker that leaves DNS keeps its connection, so its streams finish, but it gets new work only if no other can take it.
+One that drains gets none, and its connection is closed once no request of this gateway needs it.
 """
 
 from __future__ import annotations
@@ -8,14 +9,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import socket
+import time
 from collections.abc import Collection, Sequence
 from urllib.parse import urlsplit
 
 from kvferry_gateway.captures import offers
 from kvferry_gateway.errors import ApiError
+from kvferry_gateway.notices import Notices
 from kvferry_gateway.router import Policy, Router
-from kvferry_gateway.worker import Worker
+from kvferry_gateway.suspects import Suspects
+from kvferry_gateway.worker import SilenceError, Worker
 from kvferry_protocol import wire
 from kvferry_protocol.directory import Follower
 from kvferry_protocol.errors import SetupError
@@ -49,8 +54,20 @@ async def resolve(name: Address) -> set[Address]:
 
 class Fleet:
     def __init__(
-        self, names: Sequence[str], secret: str, redis_url: str | None, policy: Policy, text_digest: str
+        self,
+        names: Sequence[str],
+        secret: str,
+        redis_url: str | None,
+        policy: Policy,
+        text_digest: str,
+        *,
+        restart_seconds: float = 0,
     ) -> None:
+        """Requests wait for a decode worker until `restart_seconds` after the last one went."""
+        self.suspects = Suspects(secret)
+        self._notices = Notices(redis_url, self.suspects) if redis_url else None
+        self._restart_seconds = restart_seconds
+        self._decode_left = -math.inf
         self.workers: dict[str, Worker] = {}
         self.routers: dict[str, Router] = {}  # by fingerprint
         self._policy = policy
@@ -64,8 +81,8 @@ class Fleet:
     async def run(self) -> None:
         """Keep a connection to every worker until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            if self._follower:
-                tasks.create_task(self._follower.run())
+            for part in filter(None, (self._follower, self._notices)):
+                tasks.create_task(part.run())
             for name in self._listed:
                 tasks.create_task(self._discover(name, tasks))
 
@@ -83,6 +100,7 @@ class Fleet:
             worker
             for worker in self.workers.values()
             if worker.announce.role == role
+            and not worker.draining
             and worker.announce.max_model_len >= tokens
             and fingerprint in (None, worker.announce.fingerprint)
             and (not captures or offers(worker.announce, captures))
@@ -95,13 +113,16 @@ class Fleet:
         """Like `able`, but waits a while for a decode worker if there is none."""
         if workers := self.able("decode", tokens, fingerprint, captures):
             return workers
+        draining = any(worker.draining and worker.announce.role == "decode" for worker in self.workers.values())
+        gone_seconds = 0 if draining else time.monotonic() - self._decode_left
+        seconds = max(WORKER_WAIT_SECONDS, self._restart_seconds - gone_seconds)
         try:
-            async with asyncio.timeout(WORKER_WAIT_SECONDS):
+            async with asyncio.timeout(seconds):
                 while not (workers := self.able("decode", tokens, fingerprint, captures)):
                     self._joined.clear()
                     await self._joined.wait()
         except TimeoutError:
-            message = f"no decode worker could take the request within {WORKER_WAIT_SECONDS:g} s; try again"
+            message = f"no decode worker could take the request within {seconds:.0f} s; try again"
             raise ApiError(message, status=503, code="no_worker") from None
         return workers
 
@@ -123,10 +144,10 @@ class Fleet:
             await asyncio.sleep(RESOLVE_SECONDS)
 
     async def _tend(self, address: Address) -> None:
-        last_complaint = None
+        last_complaint = drained = None
         while self._is_listed(address):
             try:
-                await self._visit(address)
+                drained = await self._visit(address, drained)
                 last_complaint = None
             except OSError as error:
                 if (complaint := str(error) or "it does not answer") != last_complaint:
@@ -137,7 +158,8 @@ class Fleet:
             await asyncio.sleep(RECONNECT_SECONDS)
         self._tended.remove(address)
 
-    async def _visit(self, address: Address) -> None:
+    async def _visit(self, address: Address, drained: str | None) -> str | None:
+        """Use the worker there, unless it is the one that has `drained`. Returns its id if it has drained."""
         with contextlib.closing(await wire.connect(*address, self._secret)) as connection:
             async with asyncio.timeout(wire.HANDSHAKE_SECONDS):
                 announce = await connection.receive()
@@ -145,12 +167,17 @@ class Fleet:
                 raise wire.WireError("it did not announce itself")
             if announce.text_digest not in ("", self._text_digest):
                 raise wire.WireError("it serves a model with another tokenizer or chat template")
-            if announce.worker_id not in self.workers:
-                await self._use(connection, announce, address)
-        while announce.worker_id in self.workers:  # it has several addresses, and another is in use
+            worker_id = announce.worker_id
+            if worker_id != drained and worker_id not in self.workers:
+                drained = worker_id if await self._use(connection, announce, address) else None
+        if drained == worker_id:  # it exits once nobody is connected
             await asyncio.sleep(RESOLVE_SECONDS)
+        while worker_id in self.workers:  # it has several addresses, and another is in use
+            await asyncio.sleep(RESOLVE_SECONDS)
+        return drained
 
-    async def _use(self, connection: wire.Connection[FromWorker], announce: Announce, address: Address) -> None:
+    async def _use(self, connection: wire.Connection[FromWorker], announce: Announce, address: Address) -> bool:
+        """Returns whether the worker left by draining, and is no longer needed."""
         worker_id, role, fingerprint = announce.worker_id, announce.role, announce.fingerprint
         log.info("%s worker %s joined from %s:%d", role, worker_id, *address)
         if self.routers.keys() - {fingerprint}:
@@ -159,17 +186,38 @@ class Fleet:
         worker = Worker(connection, router.add(announce), *address)
         worker.member.set("listed", self.lists(worker))
         self.workers[worker_id] = worker
+        self.suspects.pardon(worker_id)
         self._joined.set()
         if self._follower:
             self._follower.follow(worker_id, worker.index.apply)
         try:
-            await worker.listen(patient=address == _HERE)
+            await worker.listen(self._needs, patient=address == _HERE)
         except OSError as error:
             log.warning("%s worker %s left: %s", role, worker_id, error)
+            if not worker.draining:
+                self._blame(worker, silent=worker.quiet or isinstance(error, SilenceError))
+            return False
+        else:
+            log.info("%s worker %s has drained", role, worker_id)
+            return True
         finally:
+            worker.lose_jobs()
+            if role == "decode":
+                self._decode_left = time.monotonic()
             del self.workers[worker_id]
             router.remove(worker.member)
             if not router.members:
                 del self.routers[fingerprint]
             if self._follower:
                 self._follower.forget(worker_id)
+
+    def _blame(self, worker: Worker, *, silent: bool) -> None:
+        """A request cannot have silenced a worker that never answered it."""
+        jobs = (job for job in worker.jobs.values() if job.working and (job.accepted if silent else job.sent))
+        crashed = self.suspects.decode_crashed if worker.announce.role == "decode" else self.suspects.prefill_crashed
+        crashed(worker.id, {job.conduct for job in jobs})
+
+    def _needs(self, worker: Worker) -> bool:
+        """Whether a request is at work there, or has yet to fetch from there."""
+        jobs = (job for each in self.workers.values() for job in each.jobs.values() if job.working)
+        return any(job.worker is worker or (worker in job.sources and job.resumed_tokens is None) for job in jobs)

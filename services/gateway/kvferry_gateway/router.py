@@ -38,7 +38,7 @@ _BROKEN_FAILURES, _BROKEN_STATUSES, _BROKEN_BYTE_SECONDS = 3, 30, 1.0
 _TOKENS_PER_SECOND, _STEP_SECONDS, _SEATS, _CAPACITY_PAGES = 1000.0, 0.02, 256, 2**16
 
 _FIELDS = np.dtype(
-    [(name, bool) for name in ("decodes", "transfers", "listed", "proven")]
+    [(name, bool) for name in ("decodes", "transfers", "listed", "draining", "quiet", "proven")]
     + [(name, np.int64) for name in ("seed", "max_model_len", "seats", "queued_tokens", "requests", "turn")]
     + [("measured", float, 4)],  # seconds for a token, a step, a peer's byte and a disk's byte
     align=True,
@@ -230,17 +230,29 @@ class Router:
         max_tokens: int,
         disaggregate: Disaggregate,
         captures: Collection[CaptureKind] = (),
+        *,
+        shunned: Collection[str] = (),
+        continued: bool = False,
     ) -> Route | None:
-        """`keys` are those of all but the last of a prompt's `tokens`. None if no worker could answer it."""
+        """`keys` are those of all but the last of a prompt's `tokens`. None if no worker could answer it.
+
+        The workers whose ids are `shunned` do not answer it. Only a `continued` request holds up a draining worker.
+        """
         table = self.table
         if captures:  # a worker that does not keep them can neither answer, nor fill, nor be fetched from
             table, keeps = table.copy(), [offers(member.announce, captures) for member in self.members]
             table["decodes"] &= keeps
             table["transfers"] &= keeps
-        decodes = self._eligible(table["decodes"] & (table["max_model_len"] >= tokens + max_tokens))
-        if not decodes.any():
+        takes = table["decodes"] & ~table["draining"] & (table["max_model_len"] >= tokens + max_tokens)
+        if shunned:
+            takes &= [member.announce.worker_id not in shunned for member in self.members]
+        if not takes.any():
             return None
-        fills = ~table["decodes"] & table["transfers"] & (table["max_model_len"] >= tokens)
+        # A quiet worker may be frozen, and waiting for it would cost more than any fetch or fill saves.
+        heard = ~table["quiet"]
+        decodes = self._eligible(takes & heard if (takes & heard).any() else takes)
+        transfers = table["transfers"] & heard & (continued | ~table["draining"])
+        fills = ~table["decodes"] & transfers & ~table["draining"] & (table["max_model_len"] >= tokens)
         # Decode can do without prefill, so one that has left DNS is used only by decode workers that have left too.
         fills = self._eligible(fills & table["listed"] if table["listed"][decodes].any() else fills)
         held = self.index.match(keys)
@@ -250,7 +262,7 @@ class Router:
         lot = ((table["seed"] ^ prefix) * 0x2545F4914F6CDD1D >> 40 & 0xFFFFFF) / 2**24
         pressure = self.pressure.of(tokens - self.page_size * most)
         loads = table["queued_tokens"], table["requests"], table["seats"], *pressure
-        workers = Workers(decodes, fills, table["transfers"], held, coming, *loads, lot, *self._rates())
+        workers = Workers(decodes, fills, transfers, held, coming, *loads, lot, *self._rates())
         sharers = self.sharers[keys[most - 1]] if most else 0
         prompt = Prompt(tokens, self.page_size, self._mean_page_bytes(len(keys)), max_tokens, sharers)
         plan = choose(prompt, workers, disaggregate, peer_fetch=not self._round_robin)
