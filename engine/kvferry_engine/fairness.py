@@ -52,7 +52,7 @@ def last_in_line(requests: Sequence[Request]) -> Request:
 def displaced(request: Request, answers: Sequence[Request], lead_tokens: int, *, for_seat: bool) -> Request | None:
     """The answer, if any, that should give up its seat and pages to a waiting request of a tenant that is behind.
 
-    Its tenant must be `lead_tokens` ahead, and keep as much as the other will have, or they would trade places for ever.
+    Its tenant must be `lead_tokens` ahead, and keep as much as the other will have, or they would keep trading places.
     Where there is too little to divide, tenants take turns.
     """
 

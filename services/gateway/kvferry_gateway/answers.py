@@ -1,7 +1,8 @@
 """A request's whole answer, as deltas: every choice of every prompt. It knows no transport.
 
 A prompt is computed and counted once. Its first choice is routed like any request, and the others join it on its decode
-worker as soon as it has a token, since the prompt's pages are then there.
+worker as soon as it has a token, since the prompt's pages are then there. Only the first choice of the first prompt can
+be refused for a full queue.
 """
 
 from __future__ import annotations
@@ -10,16 +11,19 @@ import asyncio
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from kvferry_gateway.access import subdivide
-from kvferry_gateway.capture_json import base64_bytes
+from kvferry_gateway.admission import Admission, Ticket
+from kvferry_gateway.capture_json import MAX_WHOLE_BYTES, base64_bytes
 from kvferry_gateway.captures import row_bytes, row_shapes
 from kvferry_gateway.choices import Choice, Echo
 from kvferry_gateway.deltas import Delta, Usage, join
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.fleet import Fleet
 from kvferry_gateway.generation import Generation, Made
+from kvferry_gateway.lanes import ORDINARY_BYTES, Lanes
 from kvferry_gateway.metrics import Metrics
 from kvferry_gateway.model_text import ModelText
 from kvferry_gateway.requests import Body, Prompt
@@ -33,6 +37,9 @@ __all__ = ["Answer", "Delta", "Service", "Usage", "join"]
 # Each choice has a copy of its prompt and grammar, and may repeat the prompt with every alternative of every token.
 MAX_PROMPT_TOKENS = 2**22
 MAX_GRAMMARS_CHARACTERS = 2**25
+MAX_UNREAD_BYTES = 2**26
+# What the gateway holds for a delta, and for each logprob in it.
+_DELTA_BYTES, _LOGPROB_BYTES = 256, 80
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,13 @@ class Service:
     fleet: Fleet
     metrics: Metrics
     policy: Disaggregate
-    # Few threads, since tokenizing takes many times a prompt's size in memory.
+    lanes: Lanes = field(default_factory=Lanes)
+    # They spell out logprobs.
     tokenizers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "tokenize"))
+
+    @cached_property
+    def admission(self) -> Admission:
+        return Admission(self.fleet, self.lanes)
 
     def check_model(self, name: str) -> None:
         if name and name != self.model:
@@ -76,10 +88,10 @@ class Answer:
         request_id: str,
         salt: bytes,
         *,
-        inline: bool = False,
+        ticket: Ticket | None = None,
         max_whole_bytes: int | None = None,
     ) -> None:
-        """`salt` is the tenant's. An `inline` body is small enough to be tokenized on the event loop.
+        """`salt` is the tenant's. Without a `ticket` no queue is too full for it: its caller paces itself.
 
         Unless it is streamed, a request whose captures could pass `max_whole_bytes` of base64 is refused.
         """
@@ -88,7 +100,7 @@ class Answer:
         self.prompt_texts: list[str | None] = []  # None for one that came as token ids
         self.done = False
         self._salt = subdivide(salt, body.cache_salt)
-        self._inline = inline
+        self._ticket = ticket
         self._max_whole_bytes = None if body.stream else max_whole_bytes
         self.captures = body.captures
         # What tells workers that rows have been passed on: for those not yet returned, and for those last returned.
@@ -103,6 +115,8 @@ class Answer:
         # A lone choice is read directly. Several each have a task, which leaves its deltas or its failure here.
         self._tasks: list[asyncio.Task[None]] = []
         self._ready: list[Delta] = []
+        self._ready_bytes = self._ready_capture_bytes = 0
+        self._token_bytes = 0 if body.alternatives is None else _LOGPROB_BYTES * (body.alternatives + 4)
         self._failure: BaseException | None = None
         self._changed = asyncio.Event()
 
@@ -126,23 +140,31 @@ class Answer:
         """How often a choice had to move to another worker."""
         return sum(max(generation.attempts - 1, 0) for generation in self._generations)
 
+    @property
+    def piled_up(self) -> bool:
+        """Whether too much waits for `next`. A lone choice's tokens are few, and its captures pause its worker."""
+        return self._ready_bytes > MAX_UNREAD_BYTES or self._ready_capture_bytes > MAX_WHOLE_BYTES
+
     async def start(self) -> None:
         """Return once workers have taken every prompt."""
-        service = self.service
+        service, ticket = self.service, self._ticket
         service.check_model(self.body.model)
         if not self._prepared:
             limits = await service.limits(self.captures)
-            if self._inline:
-                self.prepare(limits)
-            else:
-                await asyncio.get_running_loop().run_in_executor(service.tokenizers, self.prepare, limits)
+            await (
+                ticket.run(self.prepare, limits) if ticket else service.lanes.run(ORDINARY_BYTES, self.prepare, limits)
+            )
         self._unfinished = len(self.prompts) * self.body.n
-        for place in range(len(self.prompts)):
-            self._firsts.append(self._add(place, 0)[0])
+        if ticket:
+            ticket.book(self._unfinished, sum(map(len, self.prompts)) * self.body.n)
+        self._firsts.append(self._add(0, 0)[0])
+        await self._firsts[0].start()
+        if ticket:
+            service.admission.accept(ticket)
         if self._unfinished == 1:
-            await self._firsts[0].start()
             return
-        await asyncio.gather(*await self._spawn_in_turn(first.start() for first in self._firsts))
+        self._firsts += [self._add(place, 0)[0] for place in range(1, len(self.prompts))]
+        await asyncio.gather(*await self._spawn_in_turn(first.start() for first in self._firsts[1:]))
         await self._spawn_in_turn(map(self._lead, range(len(self.prompts))))
 
     async def next(self) -> list[Delta]:
@@ -167,12 +189,15 @@ class Answer:
             self._changed.clear()
             await self._changed.wait()
         deltas, self._ready = join(self._ready), []
+        self._ready_bytes = self._ready_capture_bytes = 0
         self.done, self._usage = not self._unfinished, None
         self._due, self._receipts = self._receipts, self._due
         return deltas
 
     def close(self) -> None:
         self._usage = None
+        if not self._failure:  # what came before a failure is still to be returned
+            self._ready.clear()
         for task in self._tasks:
             task.cancel()
         for generation in self._generations:
@@ -228,6 +253,8 @@ class Answer:
             sampling,
             open_ended,
             self.captures,
+            tenant=self._ticket.tenant if self._ticket else "",
+            continued=not self._ticket or self._ticket.accepted,
         )
         self._generations.append(generation)
         self._choices.append(Choice(place * body.n + number, service.text, body, prompt, echo))
@@ -244,6 +271,9 @@ class Answer:
 
     def _offer(self, delta: Delta) -> Delta:
         self._ready.append(delta)
+        self._ready_bytes += _DELTA_BYTES + len(delta.tokens) * self._token_bytes
+        for capture in delta.captures:
+            self._ready_capture_bytes += capture.size
         self._changed.set()
         return delta
 

@@ -15,17 +15,19 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvferry_gateway.access import Tenant, error_response
+from kvferry_gateway.admission import Ticket
 from kvferry_gateway.answers import Answer, Delta, Service, join
 from kvferry_gateway.capture_json import MAX_WHOLE_BYTES, PIECE_BYTES, fill_gaps, in_pieces
-from kvferry_gateway.errors import ApiError
+from kvferry_gateway.errors import ApiError, Overloaded
 from kvferry_gateway.replies import Reply
 from kvferry_gateway.requests import EndpointBody, parse
 from kvferry_protocol.logs import log
 from kvferry_protocol.sizes import format_size
 
 MAX_BODY_BYTES = 16 * 2**20
-INLINE_BODY_BYTES = 2048  # about half a millisecond of tokenizing; more than that would be felt by running streams
-INLINE_LOGPROBS = 32  # likewise, of writing them out
+BODY_SECONDS = 60.0
+STALL_SECONDS = 1.0  # a client that takes nothing for this long may not have much waiting for it
+INLINE_LOGPROBS = 32  # about half a millisecond of writing them out; more would be felt by running streams
 KEEP_ALIVE_SECONDS = 5.0
 # A comment settles the status as 200. This outlasts the wait for a worker, whose 503 a client's library would retry.
 STATUS_SECONDS = 12.0
@@ -47,16 +49,24 @@ class Endpoint:
         await _Exchange(self, scope, receive, send).run()
 
 
-async def read_body(scope: Scope, receive: Receive) -> bytes:
+async def read_body(scope: Scope, receive: Receive, ticket: Ticket | None = None) -> bytes:
     announced = int(dict(scope["headers"]).get(b"content-length", 0))
     data = bytearray()
-    while max(announced, len(data)) <= MAX_BODY_BYTES:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise _hung_up()
-        data += message["body"]
-        if not message["more_body"] and len(data) <= MAX_BODY_BYTES:
-            return bytes(data)
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while max(announced, len(data)) <= MAX_BODY_BYTES:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise _hung_up()
+                if ticket:
+                    ticket.received(len(message["body"]))
+                data += message["body"]
+                if not message["more_body"] and len(data) <= MAX_BODY_BYTES:
+                    return bytes(data)
+    except TimeoutError:
+        error = ApiError(f"the body did not arrive within {BODY_SECONDS:g} s", status=408, code="body_timeout")
+        error.headers["Connection"] = "close"
+        raise error from None
     raise ApiError(f"the body is over the limit of {format_size(MAX_BODY_BYTES)}", status=413, code="too_large")
 
 
@@ -74,18 +84,23 @@ class _Exchange:
         self._token_times: dict[int, float] = {}  # of each choice's last
         self._finish_reason = "stop"  # unless any choice was cut short
         self._streaming = self._ending = self._spoke = False
+        self._writes = 0  # of a stream's events: odd while the client has not taken one
+        self._watch: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
         try:
-            data = await read_body(self._scope, self._receive)
-            request = parse(self._endpoint.body_type, data)
-            body, salt, inline = request.as_body(), self._tenant.salt, len(data) <= INLINE_BODY_BYTES
-            answer = Answer(self._service, body, self._id, salt, inline=inline, max_whole_bytes=MAX_WHOLE_BYTES)
-            self._reply = self._endpoint.reply_type(answer, request)
-            await self._answer_unless_hung_up(answer)
+            with self._service.admission.enter(self._tenant.label, generates=True) as ticket:
+                body_type = self._endpoint.body_type
+                request = await ticket.run(parse, body_type, await read_body(self._scope, self._receive, ticket))
+                body, salt = request.as_body(), self._tenant.salt
+                answer = Answer(self._service, body, self._id, salt, ticket=ticket, max_whole_bytes=MAX_WHOLE_BYTES)
+                self._reply = self._endpoint.reply_type(answer, request)
+                await self._answer_unless_hung_up(answer)
         except ApiError as error:
             log.info("request %s failed with %d %s", self._id, error.status, error.code or error.param or "invalid")
             self._service.metrics.failed(self._tenant.label, error.status)
+            if isinstance(error, Overloaded):
+                self._service.metrics.refused(self._tenant.label, error.queue)
             if self._streaming:
                 await self._send({"type": "http.response.body", "body": self._reply.failure(error)})
             else:
@@ -101,14 +116,27 @@ class _Exchange:
         ending.add_done_callback(lambda _: answering.cancel())
         try:
             if answer.body.stream:
+                self._watch_reader(answer, answering, 0)
                 await self._keep_alive(answering)
             await answering
         except asyncio.CancelledError:
-            if not ending.done():
-                raise
-            raise _hung_up() from None
+            if ending.done():
+                raise _hung_up() from None
+            if answering.cancelled() and answer.piled_up:
+                message = "the stream was ended because too much of it was left unread; read it as it comes"
+                raise ApiError(message, status=408, code="slow_reader") from None
+            raise
         finally:
             ending.cancel()
+            if self._watch:
+                self._watch.cancel()
+
+    def _watch_reader(self, answer: Answer, answering: asyncio.Task[None], writes: int) -> None:
+        if self._writes == writes and writes % 2 and answer.piled_up:
+            answering.cancel()
+        else:
+            arguments = answer, answering, self._writes
+            self._watch = asyncio.get_running_loop().call_later(STALL_SECONDS, self._watch_reader, *arguments)
 
     async def _keep_alive(self, answering: asyncio.Task[None]) -> None:
         """Send a comment after each interval in which nothing else was sent, so that proxies keep the stream open."""
@@ -158,8 +186,13 @@ class _Exchange:
             if answer.done:
                 return deltas
             if events := await self._write(self._events, deltas) if scored else self._events(deltas):
-                self._spoke = True
-                await self._send({"type": "http.response.body", "body": events, "more_body": True})
+                await self._send_events(events)
+
+    async def _send_events(self, events: bytes) -> None:
+        self._spoke = True
+        self._writes += 1
+        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+        self._writes += 1
 
     async def _stream_captures(self, deltas: list[Delta]) -> None:
         """A `send` waits while the client's socket is full, but otherwise gives other streams no turn."""
@@ -168,8 +201,8 @@ class _Exchange:
             if unbroken_bytes >= PIECE_BYTES:
                 await asyncio.sleep(0)
                 unbroken_bytes = 0
-            events, self._spoke = await self._write(self._events, [piece]), True
-            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+            events = await self._write(self._events, [piece])
+            await self._send_events(events)
             unbroken_bytes += len(events)
 
     async def _send_captures(self, document: bytes, choices: list[Delta]) -> None:

@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import msgspec
+
+Queue = Literal["intake", "choices", "workers"]
+_FULL: dict[Queue, str] = {
+    "intake": "the gateway is taking in too many requests",
+    "choices": "the gateway has too many choices in flight",
+    "workers": "the workers' queues are full",
+}
 
 
 class ApiError(Exception):
@@ -31,8 +39,13 @@ def too_long(message: str, param: str | None = None) -> ApiError:
     return ApiError(message, code="context_length_exceeded", param=param)
 
 
-def overloaded(retry_seconds: float, cause: str = "the workers' queues are full") -> ApiError:
-    seconds = min(max(math.ceil(retry_seconds), 1), 60)  # OpenAI's clients ignore a longer wait
-    error = ApiError(f"the service is overloaded: {cause}; try again in {seconds} s", status=429, code="overloaded")
-    error.headers["Retry-After"] = str(seconds)
-    return error
+class Overloaded(ApiError):
+    def __init__(self, retry_seconds: int, queue: Queue) -> None:
+        message = f"the service is overloaded: {_FULL[queue]}; try again in {retry_seconds} s"
+        super().__init__(message, status=429, code="overloaded")
+        self.retry_seconds, self.queue = retry_seconds, queue
+        self.headers["Retry-After"] = str(retry_seconds)
+
+
+def overloaded(retry_seconds: float, queue: Queue = "workers") -> Overloaded:
+    return Overloaded(max(math.ceil(min(retry_seconds, 60)), 1), queue)  # OpenAI's clients ignore a longer wait

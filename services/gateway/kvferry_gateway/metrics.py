@@ -19,6 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from kvferry_gateway.deltas import Usage
+from kvferry_gateway.errors import Queue
 from kvferry_gateway.fleet import Fleet
 from kvferry_gateway.totals import TenantTotals, Totals
 from kvferry_protocol.messages import FetchFailure, FinishReason, Tier
@@ -89,6 +90,7 @@ class Metrics(Collector):
         self._tenants: defaultdict[str, TenantTotals] = defaultdict(TenantTotals)
         self._successes: Counter[tuple[str, str]] = Counter()
         self._failures: Counter[tuple[str, str]] = Counter()
+        self._refusals: Counter[tuple[str, str]] = Counter()
         self._continuations = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -100,6 +102,7 @@ class Metrics(Collector):
             self._tenants.setdefault(tenant, TenantTotals())
             self._successes.update({(tenant, reason): 0 for reason in get_args(FinishReason)})
             self._failures.update({(tenant, status): 0 for status in ("500", "503")})
+            self._refusals.update({(tenant, queue): 0 for queue in get_args(Queue)})
 
     def used(self, tenant: str, usage: Usage, continuations: int) -> None:
         totals = self._tenants[tenant]
@@ -118,6 +121,9 @@ class Metrics(Collector):
     def failed(self, tenant: str, status: int) -> None:
         self._tenants[tenant].failed += 1
         self._failures[tenant, str(status)] += 1
+
+    def refused(self, tenant: str, queue: Queue) -> None:
+        self._refusals[tenant, queue] += 1
 
     def totals(self) -> Totals:
         first, between = self.first_token, self.between_tokens
@@ -143,6 +149,8 @@ class Metrics(Collector):
         yield self._family(
             "request_failure_total", "Requests failed; 499 is a hang-up.", ["tenant", "status"], failures
         )
+        refusals = self._refusals.items()
+        yield self._family("request_refusals_total", "Requests given a 429.", ["tenant", "queue"], refusals)
         yield self._family("request_continuations_total", "Moves to another worker.", [], [((), self._continuations)])
         for histogram in (self.first_token, self.between_tokens, self._per_token, self._latency):
             family = HistogramMetricFamily(f"kvferry:{histogram.name}", histogram.description, labels=["model_name"])
