@@ -27,6 +27,15 @@ def pytest_make_collect_report():
     return _refuse_skip((yield))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `-n 2 --dist loadgroup`, keep together the tests that share a fleet, a cluster or a module's fixtures."""
+    for item in items:
+        folder = item.path.parent.name
+        group = folder if folder in ("fleet", "operator") else f"{folder}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """The folder of a tiny random model, and the same model in transformers."""
