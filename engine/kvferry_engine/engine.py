@@ -10,6 +10,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
+from kvferry_engine.backlog import Backlog
 from kvferry_engine.cache.pool import Pool
 from kvferry_engine.captures.keeper import Keeper
 from kvferry_engine.captures.replay import Replayer
@@ -53,7 +54,7 @@ Send = Callable[[Message], None]
 
 
 class Engine:
-    def __init__(self, loaded: Loaded, disk: Disk | None = None) -> None:
+    def __init__(self, loaded: Loaded, backlog: Backlog, disk: Disk | None = None) -> None:
         self.loaded = loaded
         self.requests: dict[str, Request] = {}
         self.draining = False
@@ -79,6 +80,7 @@ class Engine:
             self.tiers, self.fetcher, self.progress, lambda: self.scheduler.waiting + self.scheduler.prompting
         )
         self._grammars = Grammars(loaded.folder, loaded.vocab_size)
+        self._backlog = backlog
         self._preparing: set[Request] = set()
         self._generation_tokens = 0
         self._resumed_tokens: Counter[Origin] = Counter()
@@ -90,7 +92,7 @@ class Engine:
         self._tasks = asyncio.TaskGroup()
 
     def submit(self, message: Fill | Generate, send: Send) -> None:
-        failure = refusal(message, self.loaded)
+        failure = self._backlog.refusal(message) or refusal(message, self.loaded)
         if message.id in self.requests:
             failure = Failed(message.id, "invalid", "a request with this id is still running")
         elif self.draining:
@@ -100,6 +102,7 @@ class Engine:
             send(failure)
             return
         request = self.requests[message.id] = request_for(message, self.loaded, send)
+        self._backlog.add(request)
         if not self.fetcher.peers:
             request.source = None
         sampling = request.sampling
@@ -170,6 +173,8 @@ class Engine:
             cached_bytes=cached,
             unsaved_pages=self.saver.unsaved_pages if self.saver else 0,
             draining=self.draining,
+            peers=list(fetcher.peers.links) if fetcher.peers else [],
+            transports_used=fetcher.peers.agent.transports_used if fetcher.peers else [],
             prompt_tokens_per_second=self._prompt_meter.rate,
             step_seconds=1 / self._step_meter.rate,
             peer_bytes_per_second=fetcher.peer_meter.rate,
@@ -233,6 +238,7 @@ class Engine:
 
     def _forget(self, request: Request) -> None:
         del self.requests[request.id]
+        self._backlog.remove(request)
         self._keeper.end(request)
 
     def _stalled(self, request: Request) -> None:
@@ -289,6 +295,7 @@ class Engine:
     def _started(self, request: Request) -> None:
         log.info("request %s started at token %d of %d", request.id, request.computed, len(request.tokens))
         request.send(Started(request.id, request.computed))
+        self._backlog.start(request)
         page_size, reaches = self.pool.layout.page_size, self.pool.layout.reaches
         group = reaches.index(Full()) if Full() in reaches else 0
         for index, key in enumerate(request.keys[: request.computed // page_size]):

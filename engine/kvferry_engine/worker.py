@@ -8,6 +8,7 @@ import socket
 from contextlib import closing, suppress
 from importlib.util import find_spec
 
+from kvferry_engine.backlog import Backlog
 from kvferry_engine.engine import Engine
 from kvferry_engine.loading import Loaded
 from kvferry_engine.tiers.disk import Disk
@@ -47,7 +48,9 @@ class Worker:
             log.info("disk cache: %s of %s used in %s", format_size(disk.used), format_size(disk.capacity), disk.folder)
         elif settings.disk_cache_size:
             raise SetupError("--disk-cache-size needs --disk-cache-dir")
-        self.engine = engine = Engine(loaded, disk)
+        limits = loaded.limits
+        backlog = Backlog(limits.seats, limits.tokens, settings.max_queued_requests, settings.max_queued_tokens)
+        self.engine = engine = Engine(loaded, backlog, disk)
         self._settings = settings
         self._secret = settings.fleet_secret.get_secret_value()
         self._readers: set[Reader] = set()

@@ -171,6 +171,8 @@ class Status(Message):
     cached_bytes: dict[Tier, int] = {}
     unsaved_pages: int = 0  # waiting to be written to disk
     draining: bool = False
+    peers: list[str] = []  # the workers that it has a link to, for reading
+    transports_used: list[str] = []  # what UCX chose for its reads so far, such as tcp/eth0
     # Recent rates. The first two are measured at start-up too; the others are 0 while unknown.
     prompt_tokens_per_second: float = 0
     step_seconds: float = 0  # of a step without a prompt's chunk

@@ -52,7 +52,8 @@ class Connection(Generic[Incoming]):
             raise WireError(f"malformed message: {error}") from error
 
     def close(self) -> None:
-        self._writer.close()
+        """What is still unsent is dropped, since a frozen peer would otherwise keep the socket open."""
+        self._writer.transport.abort()
 
     async def _read(self, size: int) -> bytes:
         try:

@@ -31,6 +31,15 @@ async def test_decode_computes_only_the_tail_and_fetches_only_what_it_lacks(llam
         assert (receiver.prompt_tokens_computed, receiver.fetch_failures) == (8 + 16, 0)
 
 
+async def test_a_worker_tells_its_peers_and_the_transport_that_ucx_chose(llama):
+    async with worker(llama[0], "prefill") as prefill, worker(llama[0]) as decode:
+        await decode.generate(prompt_of(40), 1, through=prefill)
+        status = await decode.settle()
+    assert status.peers == [prefill.worker.id]
+    assert status.transports_used
+    assert all("/" in transport for transport in status.transports_used)
+
+
 async def test_many_handovers_share_a_small_slab(llama):
     folder, model = llama
     prompts = [prompt_of(length, length) for length in (2, 16, 17, 18, 90, 130, 257, 300)]

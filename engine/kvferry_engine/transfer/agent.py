@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from kvferry_engine.tiers.slab import Slab
 from kvferry_engine.transfer.errors import FetchError
+from kvferry_engine.transfer.ucx_log import ucx_log
 from kvferry_protocol.messages import SlabAddress
 
 Result = TypeVar("Result")
@@ -25,7 +26,7 @@ _LAST_POLL_SECONDS = 0.5
 
 
 def transports() -> str:
-    """What UCX can use here. It picks the best of them for each peer, and NIXL does not say which."""
+    """What UCX can use here. It picks the best of them for each peer."""
     if chosen := os.environ.get("UCX_TLS"):
         return f"ucx:{chosen}"
     return "ucx:rdma,shm,tcp" if any(Path("/dev/infiniband").glob("uverbs*")) else "ucx:shm,tcp"
@@ -45,14 +46,20 @@ def merge_runs(targets: Iterable[int], sources: Iterable[int]) -> list[list[int]
 class Agent:
     def __init__(self, name: str, slab: Slab) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
-        from nixl import nixl_agent, nixl_agent_config
-
         self.read_seconds = 0.0
         self._slab = slab
         self._thread = ThreadPoolExecutor(1, "nixl")
-        self._agent = nixl_agent(name, nixl_agent_config(backends=["UCX"], prog_thread_delay_us=_IDLE_MICROSECONDS))
+        with ucx_log().taking():
+            from nixl import nixl_agent, nixl_agent_config
+
+            self._agent = nixl_agent(name, nixl_agent_config(backends=["UCX"], prog_thread_delay_us=_IDLE_MICROSECONDS))
         self._agent.register_memory([(slab.memory.data_ptr(), len(slab.memory), 0, "")], "DRAM")
         self.address = SlabAddress(self._agent.get_agent_metadata(), slab.memory.data_ptr(), slab.pool.blocks)
+
+    @property
+    def transports_used(self) -> list[str]:
+        ucx_log().follow()
+        return list(ucx_log().transports)
 
     async def add_peer(self, name: str, address: SlabAddress) -> None:
         """NIXL itself refuses a read outside the memory that the metadata describes."""
