@@ -7,12 +7,13 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import msgspec
 from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerFast
 
+from kvferry_gateway import sandbox
 from kvferry_gateway.errors import ApiError, too_long
 from kvferry_gateway.formats import Dialect
 from kvferry_gateway.logprobs import Spellings
@@ -97,16 +98,27 @@ class ModelText:
     ) -> str:
         if not self._wrapper.chat_template:
             raise ApiError("this model has no chat template; use /v1/completions, or serve it with --chat-template")
-        try:
-            prompt = self._wrapper.apply_chat_template(
+        variables = variables or {}
+
+        def apply() -> object:
+            return self._wrapper.apply_chat_template(
                 messages,
+                chat_template=sandbox.clocked(self._wrapper.get_chat_template(tools=variables.get("tools"))),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                **variables or {},
+                **variables,
             )
+
+        def late() -> NoReturn:
+            raise TimeoutError(f"it was still running after {sandbox.MAX_RENDER_SECONDS:g} s")
+
+        try:
+            prompt = sandbox.within(sandbox.MAX_RENDER_SECONDS, apply, late)
+        except sandbox.OutOfTime:  # a caller's own deadline
+            raise
         except Exception as error:  # a template is a program, and fails in any way on messages that it does not expect
-            raise ApiError(f"the chat template refused the messages: {error}", param=param) from error
+            raise ApiError(f"the chat template refused the messages: {str(error)[:1000]}", param=param) from error
         return str(prompt)
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> list[int]:
@@ -121,6 +133,8 @@ class ModelText:
         except ApiError as error:
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
                 raise SetupError(f"the chat template is not valid Jinja: line {cause.lineno}: {cause}") from cause
+            if isinstance(cause, TimeoutError):
+                raise SetupError(f"the chat template does not finish a one-line chat: {cause}") from cause
             log.warning("chat requests may be refused: %s", error)
 
 

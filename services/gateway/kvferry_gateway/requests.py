@@ -15,6 +15,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Type
 import msgspec
 from msgspec import Meta
 
+from kvferry_gateway import json_bounds
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.formats import ToolFields, Turn
 from kvferry_gateway.model_text import ModelText
@@ -27,6 +28,8 @@ MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 1024
 MAX_N = 128
+MAX_MESSAGES = 2**15
+MAX_TOKEN_IDS = 2**22
 MAX_CHOICES = 1024  # over all prompts
 _FUNCTION_CALL_ID = "function0"  # the older API has no ids, since a result answers the one call before it
 
@@ -129,6 +132,7 @@ class CompletionBody(Body):
     unsupported = IN_COMPLETIONS
     prompt_field = "prompt"
     default_max_tokens = 16
+    most_token_ids: ClassVar[int] = MAX_TOKEN_IDS
 
     prompt: str | list[int | str | list[int]]
     logprobs: Alternatives | bool | None = None
@@ -143,7 +147,7 @@ class CompletionBody(Body):
         return True
 
     def prompts(self, text: ModelText, max_model_len: int) -> Iterator[Prompt]:
-        several = isinstance(self.prompt, list) and set(map(type, self.prompt)) - {int}
+        several = isinstance(self.prompt, list) and not _all_ids(self.prompt)
         prompts: Any = self.prompt if several else [self.prompt]
         if (choices := len(prompts) * self.n) > MAX_CHOICES:
             message = f"prompts times n is {choices}, and a request may have {MAX_CHOICES} choices; send several"
@@ -212,7 +216,7 @@ class ChatBody(Body):
     unsupported = IN_CHAT
     prompt_field = "messages"
 
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     # A struct can inherit fields from only one base, so `parse` gathers these from the body's top level.
     tool_fields: ToolFields = msgspec.field(default_factory=ToolFields)
     logprobs: bool = False
@@ -263,10 +267,11 @@ class EndpointBody(Protocol):
 Parsed = TypeVar("Parsed")
 
 
-def read_fields(data: bytes | Mapping[str, Any]) -> dict[str, Any]:
+def read_fields(data: bytes | Mapping[str, Any], most_token_ids: int = 0) -> dict[str, Any]:
     """The fields that are not null, with 1.0 as 1, as in JSON Schema. A mapping must hold only what JSON could have."""
     try:
         if isinstance(data, bytes):
+            json_bounds.check(data, "the body", token_ids=most_token_ids)
             data = msgspec.json.decode(data, type=dict[str, Any])
         else:
             msgspec.json.encode(data)
@@ -280,15 +285,25 @@ def read_fields(data: bytes | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(kind: type[Parsed], data: bytes | Mapping[str, Any]) -> Parsed:
-    """Any struct can be read. Its class variable `unsupported`, if it has one, lists the options to refuse."""
-    fields = read_fields(data)
+    """Any struct can be read. It may have the class variables `unsupported` and `most_token_ids`."""
+    return convert(kind, read_fields(data, getattr(kind, "most_token_ids", 0)))
+
+
+def convert(kind: type[Parsed], fields: dict[str, Any]) -> Parsed:
     refuse(fields, getattr(kind, "unsupported", {}))
     try:
         return msgspec.convert(fields | {"tool_fields": fields}, kind, str_keys=True)
     except msgspec.ValidationError as error:
         message = str(error).replace("`$.tool_fields.", "`$.")
         field = re.search(r"(?:(?:at|in) `\$\.|required field `(?=\w+`$))(\w+)", message)
-        raise ApiError(message.replace("`$.", "`"), param=field[1] if field else None) from error
+        # The message may quote the client's text, which must not become `param`, since that is logged.
+        known = (*getattr(kind, "__struct_fields__", ()), *ToolFields.__struct_fields__)
+        raise ApiError(message.replace("`$.", "`"), param=field[1] if field and field[1] in known else None) from error
+
+
+def _all_ids(prompt: list[Any]) -> bool:
+    """A piece at a time, since each call holds the GIL."""
+    return all(set(map(type, prompt[start : start + 2**16])) == {int} for start in range(0, len(prompt), 2**16))
 
 
 def _join(parts: list[_Part]) -> str:

@@ -20,6 +20,7 @@ def first_sampling(body: Body, prompt: Prompt, text: ModelText, max_model_len: i
     """For the first of a prompt's choices."""
     if not prompt.tokens:
         raise ApiError("the prompt is empty", param=body.prompt_field)
+    max_tokens = _max_tokens(body, len(prompt.tokens), max_model_len, text.defaults.max_new_tokens)
     check_vocabulary(prompt.tokens, vocab_size, body.prompt_field)
     check_vocabulary(body.stop_token_ids, vocab_size, "stop_token_ids")
     check_vocabulary(body.logit_bias, vocab_size, "logit_bias")
@@ -29,7 +30,7 @@ def first_sampling(body: Body, prompt: Prompt, text: ModelText, max_model_len: i
     top_k = defaults.top_k if body.top_k is None else body.top_k
     end_tokens = text.eos_ids | text.dialect.stop_token_ids if prompt.turn else text.eos_ids
     return Sampling(
-        max_tokens=_max_tokens(body, len(prompt.tokens), max_model_len, defaults.max_new_tokens),
+        max_tokens=max_tokens,
         min_tokens=body.min_tokens,
         seed=secrets.randbits(63) if body.seed is None else body.seed % 2**63,
         temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 or body.do_sample is False else temperature,

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from starlette.responses import Response
@@ -14,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from kvferry_gateway.answers import Service
 from kvferry_gateway.completions import read_body
 from kvferry_gateway.errors import ApiError
-from kvferry_gateway.requests import ChatBody, CompletionBody, parse, read_fields
+from kvferry_gateway.requests import ChatBody, CompletionBody, convert, parse, read_fields
 from kvferry_gateway.sampling import check_vocabulary
 from kvferry_protocol.messages import Announce
 
@@ -27,16 +26,20 @@ class TokenizeOptions(msgspec.Struct):
 
 
 class DetokenizeBody(msgspec.Struct):
+    most_token_ids: ClassVar[int] = MAX_TOKENS
+
     tokens: list[int]
     model: str = ""
 
 
 def tokenize(service: Service, limits: Announce, data: bytes) -> dict[str, Any]:
-    options = parse(TokenizeOptions, data)
-    body = parse(ChatBody, data) if "messages" in read_fields(data) else parse(CompletionBody, data)
+    fields = read_fields(data)
+    options = convert(TokenizeOptions, fields)
+    body = convert(ChatBody, fields) if "messages" in fields else convert(CompletionBody, fields)
     service.check_model(body.model)
     [prompt] = body.prompts(service.text, limits.max_model_len)
-    names = list(map(service.text.tokenizer.id_to_token, prompt.tokens)) if options.return_token_strs else None
+    name = service.text.tokenizer.id_to_token
+    names = [name(token) for token in prompt.tokens] if options.return_token_strs else None
     return {
         "count": len(prompt.tokens),
         "max_model_len": limits.max_model_len,
@@ -61,8 +64,8 @@ class TextEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self.service
-        data = await read_body(scope, receive)
-        limits = await service.limits()
-        loop = asyncio.get_running_loop()
-        document = await loop.run_in_executor(service.tokenizers, self.convert, service, limits, data)
-        await Response(msgspec.json.encode(document), media_type="application/json")(scope, receive, send)
+        with service.admission.enter(scope["tenant"].label) as ticket:
+            data = await read_body(scope, receive, ticket)
+            limits = await service.limits()
+            document = await ticket.run(lambda: msgspec.json.encode(self.convert(service, limits, data)))
+        await Response(document, media_type="application/json")(scope, receive, send)

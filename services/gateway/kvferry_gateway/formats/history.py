@@ -3,15 +3,35 @@
 from __future__ import annotations
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from kvferry_gateway import json_bounds
 from kvferry_gateway.formats import syntax
 from kvferry_gateway.formats.fields import Function
 from kvferry_gateway.formats.syntax import CallSyntax, ReasoningSyntax, to_json
 from kvferry_gateway.formats.template import Message, Template
+
+
+class _ArgumentReader:
+    """Decodes the arguments of one conversation's calls, which together have the limits of one body."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def read(self, text: str) -> dict[str, Any]:
+        shape = json_bounds.measure(data := text.encode())
+        if shape.depth <= json_bounds.MAX_DEPTH:
+            self._values += shape.values
+            if self._values > json_bounds.MAX_VALUES:
+                raise json_bounds.too_many_values("the arguments of all tool calls", "messages")
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(data, type=dict)
+        # The model itself may have written them, and an agent must be able to tell it so and go on.
+        return {"invalid_json": text}
 
 
 @dataclass(frozen=True)
@@ -28,12 +48,13 @@ class History:
         asked_at = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=-1)
         names: dict[str, str] = {}
         rewritten = []
+        reader = _ArgumentReader()
         for at, original in enumerate(messages):
             # Templates test for a field's presence, and add content to strings.
             message: Message = {"content": ""} | {key: value for key, value in original.items() if value}
             if calls := message.get("tool_calls"):
                 names |= {call["id"]: call["function"]["name"] for call in calls}
-                message["tool_calls"] = [self._call(call) for call in calls]
+                message["tool_calls"] = [self._call(call, reader) for call in calls]
             if message["role"] == "tool":
                 call_id = message.get("tool_call_id", "")  # clients trim histories, so its call may be gone
                 message |= {"name": names.get(call_id, message.get("name", "")), "tool_call_id": self._id(call_id)}
@@ -63,14 +84,10 @@ class History:
             return [{"role": "system", "content": text}, *messages]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *messages[1:]]
 
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, call: dict[str, Any], reader: _ArgumentReader) -> dict[str, Any]:
         arguments = call["function"].get("arguments") or {}
         if isinstance(arguments, str):
-            try:
-                arguments = msgspec.json.decode(arguments, type=dict)
-            except (msgspec.DecodeError, RecursionError):
-                # The model itself may have written them, and an agent must be able to tell it so and go on.
-                arguments = {"invalid_json": arguments}
+            arguments = reader.read(arguments)
         if self.native and self.template.text_arguments:
             arguments = to_json(arguments)
         function = {"name": call["function"]["name"], "arguments": arguments}

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from kvferry_gateway import sandbox
 from kvferry_gateway.formats import syntax
 from kvferry_gateway.formats.fields import Effort, Function
 from kvferry_gateway.formats.syntax import CallSyntax, ReasoningSyntax
@@ -16,6 +17,7 @@ _SYSTEM = {"role": "system", "content": "probe_rule"}
 _USER = {"role": "user", "content": "probe_question"}
 _TOOLS = [Function("probe_tool", "probe_purpose", {"type": "object", "properties": {}}).shown()]
 _ID = "probe0000"
+_PROBE_SECONDS = 5.0
 
 
 class Template:
@@ -63,8 +65,12 @@ class Template:
 
     def _render(self, messages: list[Message], **options: Any) -> str:
         options |= {"add_generation_prompt": True, "bos_token": "", "eos_token": ""}
+
+        def render() -> str:
+            return str(render_jinja_template([messages], chat_template=sandbox.clocked(self._source), **options)[0][0])
+
         try:
-            return str(render_jinja_template([messages], chat_template=self._source, **options)[0][0])
+            return sandbox.within(_PROBE_SECONDS, render, lambda: "")
         except Exception:  # a template is a program, and fails in any way on what it cannot show
             return ""
 

@@ -14,7 +14,7 @@ from msgspec import Meta
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.formats import fields as chat
 from kvferry_gateway.model_text import ModelText
-from kvferry_gateway.requests import ChatBody, Positive, Prompt, parse
+from kvferry_gateway.requests import MAX_MESSAGES, ChatBody, Positive, Prompt, convert
 from kvferry_gateway.responses.items import Item, Json, chat_messages
 from kvferry_gateway.unsupported import IN_CHAT, unsupported
 
@@ -110,7 +110,7 @@ class ResponsesBody(ChatBody, kw_only=True):
     }
     prompt_field = "input"
 
-    input: str | Annotated[list[Item], Meta(min_length=1)] | None = None
+    input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)] | None = None
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     tools: Annotated[list[ResponseTool], Meta(max_length=chat.MAX_TOOLS)] = msgspec.field(default_factory=list)
@@ -132,7 +132,7 @@ class ResponsesBody(ChatBody, kw_only=True):
             raise ApiError("input is missing; give text or a list of items", param="input")
         instructions = [Item(role="system", content=self.instructions)] if self.instructions else []
         answer_format = self.text.format and self.text.format.for_chat()
-        spelled = parse(ChatBody, {"messages": chat_messages(instructions + items), "response_format": answer_format})
+        spelled = convert(ChatBody, {"messages": chat_messages(instructions + items), "response_format": answer_format})
         self.messages, self.response_format = spelled.messages, spelled.response_format
         choice = self.tool_choice
         self.tool_fields = chat.ToolFields(

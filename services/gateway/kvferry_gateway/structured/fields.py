@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from kvferry_gateway import json_bounds
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.structured.patterns import Unsupported, plain_regex
 from kvferry_gateway.structured.schema import enforceable
@@ -34,6 +35,7 @@ def schema_format(schema: Any, *, strict: bool, param: str) -> Format:
 
 @functools.lru_cache(_REMEMBERED_SCHEMAS)
 def _rewritten(text: str, strict: bool, param: str) -> bytes:
+    json_bounds.check(text.encode(), f"the schema in {param}", param=param)
     rewritten = msgspec.json.encode(enforceable(msgspec.json.decode(text), strict=strict, param=param))
     if len(rewritten) > MAX_GRAMMAR_CHARACTERS // 2:
         raise ApiError(f"the schema in {param} is too large once its allOf and anyOf are multiplied out", param=param)
@@ -67,7 +69,10 @@ class Structured(msgspec.Struct, kw_only=True):
         asked = [(name, kind, value) for name, kind in _FIELDS.items() if (value := getattr(self, name)) is not None]
         for kind, value in (self.structured_outputs or {}).items():
             if value is not None and value is not False:  # vLLM's clients send every field, and most unset
-                asked.append((f"structured_outputs.{kind[:40]}", kind, value))
+                if kind not in _KINDS:
+                    message = f"structured_outputs.{kind[:40]} is not supported; leave it out"
+                    raise ApiError(message, code="unsupported_parameter", param="structured_outputs")
+                asked.append((f"structured_outputs.{kind}", kind, value))
         if self.response_format and self.response_format.type != "text":
             asked.append(("response_format", "response_format", self.response_format))
         if not asked:
@@ -84,6 +89,7 @@ _FIELDS = {
     **dict.fromkeys(("guided_grammar", "ebnf", "grammar"), "grammar"),
     "guided_choice": "choice",
 }
+_KINDS = {*_FIELDS.values(), "json_object"}  # `param` is logged, so it never repeats another name
 
 
 def _format(kind: str, value: Any, param: str) -> Format:
