@@ -10,9 +10,8 @@ import contextlib
 import resource
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
 from kvferry_gateway.errors import ApiError
+from kvferry_gateway.readers import ImpatientProtocol
 
 HEAD_SECONDS = 20.0
 MAX_HEAD_BYTES = 64 * 2**10
@@ -37,7 +36,7 @@ def bounded_protocol() -> type[asyncio.Protocol]:
     return type("Connection", (_Connection,), {"idle": {}, "max_idle": min(MAX_IDLE, descriptors // 2)})
 
 
-class _Connection(HttpToolsProtocol):
+class _Connection(ImpatientProtocol):
     idle: dict[_Connection, None]  # the longest idle first
     max_idle: int
     _head_timer: asyncio.TimerHandle | None = None
