@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +14,7 @@ from pydantic import SecretStr
 
 from kvferry.children import Children
 from kvferry.plan import LOOPBACK, new_secret
+from kvferry.supervisor import Post, Supervisor
 
 
 def worker_socket() -> socket.socket:
@@ -21,6 +23,16 @@ def worker_socket() -> socket.socket:
     bound.bind((LOOPBACK, 0))
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that a successor can take the port at once
     return bound
+
+
+def is_listening(family: socket.AddressFamily, address: str | tuple[str, int]) -> bool:
+    with socket.socket(family) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(address)
+        except OSError:
+            return False
+        return True
 
 
 def visible_gpus() -> list[str]:
@@ -35,7 +47,7 @@ def visible_gpus() -> list[str]:
     return query.stdout.split() if query.returncode == 0 else []
 
 
-async def start_redis(children: Children) -> SecretStr | None:
+async def start_redis(children: Children, supervisor: Supervisor) -> SecretStr | None:
     """Start a Redis that only this fleet can reach, and return its URL; None if there is no Redis to start."""
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     if program is None:
@@ -51,7 +63,8 @@ async def start_redis(children: Children) -> SecretStr | None:
         "logfile /dev/null",  # its start-up advice is about persistence, which is off
     ]
     config.write_text("\n".join(lines) + "\n")
-    await children.start("redis", [program, str(config)], os.environ)
+    start = partial(children.start, [program, str(config)], os.environ)
+    await supervisor.add(Post("redis", start, partial(is_listening, socket.AF_UNIX, str(address))))
     return SecretStr(f"unix://:{password}@{quote(str(address))}")
 
 

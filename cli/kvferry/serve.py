@@ -14,6 +14,8 @@ import socket
 import sys
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,14 +26,18 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from kvferry import machine
 from kvferry.children import Child, Children
 from kvferry.kept_secret import fit_to_disk
-from kvferry.plan import LOOPBACK, Member, ServeSettings, plan_gateway, plan_workers
+from kvferry.plan import LOOPBACK, Member, ServeSettings, new_secret, plan_gateway, plan_workers
+from kvferry.supervisor import POLL_SECONDS, Post, Supervisor
 from kvferry_gateway.listening import api_keys
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.model_files import has_chat_template, model_folder
 from kvferry_protocol.settings import WorkerSettings, env_name
 from kvferry_protocol.sockets import bind
 
-POLL_SECONDS = 0.1
+# How long the gateway and then the workers get to stop. After SIGTERM, the deadline belongs to whoever sent it.
+_PATIENT_SECONDS = None, 30.0
+_PROMPT_SECONDS = 1.0, 4.0
+_REDIS_SECONDS = 1.0
 
 
 def main(settings: ServeSettings) -> None:
@@ -50,6 +56,8 @@ def main(settings: ServeSettings) -> None:
         }
         if settings.disk_cache_dir and changes["api_key"] and not settings.api_key:
             _say("That key is new at every launch, and so is its cache. Pass --api-key to reuse the pages on disk.")
+        if settings.tenants_file and not changes["api_key"]:
+            changes["api_key"] = [new_secret()]  # the launcher's own, for /fleet
         gc.collect()  # the hub client leaves its progress bars open, and they redraw themselves until collected
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
         with contextlib.suppress(asyncio.CancelledError):
@@ -68,18 +76,45 @@ def _fit_to_install(settings: ServeSettings) -> ServeSettings:
 async def _serve(settings: ServeSettings, listener: socket.socket, host: str, began: float) -> None:
     task = asyncio.current_task()
     assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM):  # a second signal cuts short the wait for the children
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    signals: list[int] = []
+
+    def signalled(number: int) -> None:
+        signals.append(number)
+        task.cancel()  # so a second signal cuts short the wait for the children, which are then killed
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled, number)
+    supervisor, ready = Supervisor(_say), False
     async with Children(_relay) as children:
-        await _start(children, settings, listener)
-        await _await_ready(children, settings, host)
-        print(_greeting(settings, host, time.monotonic() - began), flush=True)
-        await _watch(children)
+        try:
+            await _start(children, supervisor, settings, listener, host)
+            await _await_ready(supervisor, settings, host)
+            print(_greeting(settings, host, time.monotonic() - began), flush=True)
+            ready = True
+            await supervisor.watch()
+        finally:
+            try:
+                if len(signals) < 2:
+                    await _stop(supervisor, patient=ready and signals == [signal.SIGTERM])
+            finally:
+                await supervisor.stop({"gateway", "prefill", "decode", "redis"}, 0)
 
 
-async def _start(children: Children, settings: ServeSettings, listener: socket.socket) -> None:
+async def _stop(supervisor: Supervisor, *, patient: bool) -> None:
+    """No process sees one that it relies on vanish. While the gateway has streams, workers are still restarted."""
+    gateway_seconds, worker_seconds = _PATIENT_SECONDS if patient else _PROMPT_SECONDS
+    if patient:
+        _say("Stopping once the requests in progress have ended. A second signal stops at once.")
+    await supervisor.stop({"gateway"}, gateway_seconds)
+    await supervisor.stop({"prefill", "decode"}, worker_seconds)
+    await supervisor.stop({"redis"}, _REDIS_SECONDS)
+
+
+async def _start(
+    children: Children, supervisor: Supervisor, settings: ServeSettings, listener: socket.socket, host: str
+) -> None:
     if settings.redis_url is None:
-        url = await machine.start_redis(children)
+        url = await machine.start_redis(children, supervisor)
         if url is None:
             _say("Neither redis-server nor valkey-server is on the PATH, so routing by the gateway's own index.")
         settings = settings.model_copy(update={"redis_url": url})
@@ -87,21 +122,32 @@ async def _start(children: Children, settings: ServeSettings, listener: socket.s
         sockets = [stack.enter_context(machine.worker_socket()) for _ in settings.roles]
         ports = [bound.getsockname()[1] for bound in sockets]
         gpus = [] if settings.device == "cpu" else machine.visible_gpus()
-        members = [*plan_workers(settings, ports, gpus, children.folder / "cores"), plan_gateway(settings, ports)]
-        for member, bound in zip(members, [*sockets, listener], strict=True):
-            await _start_member(children, member, bound)
-    listener.close()  # each socket now belongs to one child, so that its port closes if it dies
+        workers = plan_workers(settings, ports, gpus, children.folder / "cores")
+        for member, bound in zip(workers, sockets, strict=True):
+            listening = partial(machine.is_listening, socket.AF_INET, bound.getsockname())
+            await supervisor.add(Post(member.command, _starter(children, member, bound), listening))
+    start = _starter(children, plan_gateway(settings, ports), listener)
+    await supervisor.add(Post("gateway", start, lambda: _connected_roles(settings, host) is not None))
 
 
-async def _start_member(children: Children, member: Member, bound: socket.socket) -> None:
+def _starter(children: Children, member: Member, first: socket.socket) -> Callable[[], Awaitable[Child]]:
+    """Starts `member` on `first`, and later on a new socket at that address."""
     settings_names = {env_name(name) for name in ServeSettings.model_fields | WorkerSettings.model_fields}
     inherited = {name: value for name, value in os.environ.items() if name not in settings_names}
-    # -P keeps the user's working folder off the import path.
-    command = [sys.executable, "-P", "-m", "kvferry", member.command, "--listener-fd", str(bound.fileno())]
-    await children.start(member.command, command, inherited | member.env, [bound.fileno()])
+    host, port, *_ = first.getsockname()
+    unused = [first]
+
+    async def start() -> Child:
+        # The socket belongs to the child alone, so that its port closes if it dies.
+        with unused.pop() if unused else bind(host, port, listen=member.command == "gateway") as bound:
+            # -P keeps the user's working folder off the import path.
+            command = [sys.executable, "-P", "-m", "kvferry", member.command, "--listener-fd", str(bound.fileno())]
+            return await children.start(command, inherited | member.env, [bound.fileno()])
+
+    return start
 
 
-async def _await_ready(children: Children, settings: ServeSettings, host: str) -> None:
+async def _await_ready(supervisor: Supervisor, settings: ServeSettings, host: str) -> None:
     """Wait until the gateway is connected to every worker, so that the first request already finds the whole fleet."""
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     console = Console(stderr=True, soft_wrap=True)
@@ -112,13 +158,14 @@ async def _await_ready(children: Children, settings: ServeSettings, host: str) -
         while missing:
             progress.update(line, description=f"Waiting for {', '.join(missing.elements())}")
             await asyncio.sleep(POLL_SECONDS)
-            for child in children.all:
-                if child.ended.done() and child.name != "redis":
-                    raise SetupError(f"{child.name} did not start: {child.ended.result()}")
+            for post, child in supervisor.children.items():
+                if child.ended.done() and post.name != "redis":
+                    raise SetupError(f"{post.name} did not start: {child.ended.result()}")
             missing = Counter(settings.roles) - Counter(await asyncio.to_thread(_connected_roles, settings, host))
 
 
-def _connected_roles(settings: ServeSettings, host: str) -> list[str]:
+def _connected_roles(settings: ServeSettings, host: str) -> list[str] | None:
+    """None if the gateway does not answer."""
     keys = settings.api_key
     headers = {"Authorization": f"Bearer {keys[0].get_secret_value()}".encode()} if keys else {}
     with contextlib.closing(http.client.HTTPConnection(host, settings.port, timeout=1)) as connection:
@@ -127,22 +174,10 @@ def _connected_roles(settings: ServeSettings, host: str) -> list[str]:
             response = connection.getresponse()
             body = response.read()
         except (OSError, http.client.HTTPException):
-            return []
+            return None
     if response.status != 200:
         raise SetupError(f"the gateway answered /fleet with status {response.status}: {body.decode(errors='replace')}")
     return [worker["role"] for worker in json.loads(body)["workers"]]
-
-
-async def _watch(children: Children) -> None:
-    """Carry on while there is a gateway and a decode worker, since no answer depends on anything else."""
-    alive: dict[asyncio.Task[str], Child] = {child.ended: child for child in children.all}
-    while True:
-        ended, _ = await asyncio.wait(alive, return_when=asyncio.FIRST_COMPLETED)
-        for task in ended:
-            news = f"{alive.pop(task).name} stopped: {task.result()}"
-            if not {"gateway", "decode"} <= {child.name for child in alive.values()}:
-                raise SetupError(news)
-            _say(f"{news}. Serving on without it.")
 
 
 def _greeting(settings: ServeSettings, host: str, seconds: float) -> str:

@@ -60,6 +60,8 @@ class Gateway:
         if response.status == 401:
             problem = "refused the key" if self._headers else "needs a key"
             raise SetupError(f"{self.url} {problem}; give one with --api-key or KVFERRY_API_KEY")
+        if response.status == 403:
+            raise SetupError(f"{self.url} shows its fleet only to an admin, and this key is not an admin's")
         if response.status != 200:
             place = response.getheader("Location")
             pointer = f", pointing to {printable(place)}" if place else ""

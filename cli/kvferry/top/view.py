@@ -55,8 +55,11 @@ def _summary(readings: Sequence[Reading], rates: dict[str, list[float]]) -> Tabl
     prompt, generated, fetched = (sum(rate[index] for rate in rates.values()) for index in range(3))
     first = _mean(new.first_token_seconds - old.first_token_seconds, new.first_tokens - old.first_tokens)
     later = _mean(new.later_token_seconds - old.later_token_seconds, new.later_tokens - old.later_tokens)
+    counts = [f"{sum(worker.role == role for worker in workers)} {role}" for role in get_args(Role)]
+    if draining := sum(worker.draining for worker in workers):
+        counts.append(f"{draining} of them draining")
     lines = {
-        "Workers": [f"{sum(worker.role == role for worker in workers)} {role}" for role in get_args(Role)],
+        "Workers": counts,
         "Each second": [f"{prompt:,.0f} prompt tokens", f"{generated:,.0f} generated", f"{_size(fetched)} fetched"],
         "Mean latency": [f"first token {first}", f"between tokens {later}"],
         "Prompts from": [f"{name} {_share(sources[name], sources.total())}" for name in (*TIERS, "peer", "computed")],
@@ -74,7 +77,7 @@ def _workers(reading: Reading, rates: dict[str, list[float]]) -> Table:
     for worker in sorted(reading.workers, key=lambda worker: (worker.role != "prefill", worker.id)):
         rate = rates.get(worker.id)
         table.add_row(
-            Text(printable(worker.id)),
+            Text.assemble(printable(worker.id), ("\ndraining" if worker.draining else "", "yellow")),
             f"{worker.running:,}",
             Text(f"{worker.waiting:,}", "yellow" if worker.waiting else ""),
             f"{worker.queued_tokens:,}",
