@@ -11,6 +11,7 @@ from kvferry_protocol import wire
 from kvferry_protocol.messages import (
     Accepted,
     Announce,
+    Failed,
     Fill,
     Filled,
     Generate,
@@ -64,6 +65,10 @@ class ScriptedWorker:
     def id(self):
         return self.announce.worker_id
 
+    @property
+    def connected(self):
+        return bool(self._connections)
+
     def got(self, kind):
         return [message for message in self.received if isinstance(message, kind)]
 
@@ -75,6 +80,9 @@ class ScriptedWorker:
 
     def die(self):
         self._server.close()
+        self.hang_up()
+
+    def hang_up(self):
         for connection in self._connections:
             connection.close()
 
@@ -103,6 +111,7 @@ class ScriptedWorker:
                             self.send(reply)
             finally:
                 reporting.cancel()
+                self._connections.remove(connection)
 
     async def _report_forever(self):
         while True:
@@ -110,6 +119,9 @@ class ScriptedWorker:
             await asyncio.sleep(0.1)
 
     def _replies(self, request):
+        if self.status.draining:
+            yield Failed(request.id, "draining", "this worker is draining")
+            return
         yield Accepted(request.id)
         scored = isinstance(request, Generate) and request.sampling.prompt_logprobs is not None
         yield Started(request.id, 0 if scored else self.resumed_tokens)

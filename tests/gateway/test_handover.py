@@ -152,7 +152,8 @@ async def test_a_stream_goes_on_elsewhere_when_its_worker(start_gateway, start_w
     }
 
 
-async def test_a_request_waits_for_its_only_worker_to_restart(gateway, decode, start_worker):
+async def test_a_request_waits_for_its_only_worker_to_restart(gateway, decode, start_worker, monkeypatch):
+    monkeypatch.setattr(fleet, "WORKER_WAIT_SECONDS", 0)
     decode.pause_after = 2
     reply = asyncio.create_task(gateway.complete("a"))
     await until(lambda: decode.received)
@@ -162,8 +163,9 @@ async def test_a_request_waits_for_its_only_worker_to_restart(gateway, decode, s
     assert (await reply).json()["usage"]["completion_tokens"] == 16
 
 
-async def test_with_no_worker_left_a_stream_ends_in_an_error(gateway, decode, monkeypatch):
+async def test_with_no_worker_left_a_stream_ends_in_an_error(start_gateway, decode, monkeypatch):
     monkeypatch.setattr(fleet, "WORKER_WAIT_SECONDS", 0.1)
+    gateway = await start_gateway(decode, restart_timeout=0.2)
     decode.pause_after = 1
     messages = [{"role": "user", "content": "Hello"}]
     chunks = await gateway.client.chat.completions.create(model="smol", messages=messages, stream=True)

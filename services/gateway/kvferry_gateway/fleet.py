@@ -81,8 +81,9 @@ class Fleet:
     async def run(self) -> None:
         """Keep a connection to every worker until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            for part in filter(None, (self._follower, self._notices)):
-                tasks.create_task(part.run())
+            if self._follower and self._notices:
+                tasks.create_task(self._follower.run())
+                tasks.create_task(self._notices.run())
             for name in self._listed:
                 tasks.create_task(self._discover(name, tasks))
 
