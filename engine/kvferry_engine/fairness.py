@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kvferry_engine.request import Request
 
-# An answer gives way to a tenant with nothing running once its own is this far ahead, plus what it may lose by that.
+# An answer gives way to a tenant with nothing running once its own is this far ahead, plus the prompt that it may lose.
 TURN_TOKENS = 256
 
 
@@ -70,6 +70,6 @@ def displaced(request: Request, answers: Sequence[Request], lead_tokens: int, *,
         answer, lead = youngest[other], other.served - account.served
         if lead > lead_tokens and held[other] - size(answer) >= wanted:
             return answer
-        if not account.seats and lead > TURN_TOKENS + len(answer.tokens):
+        if not account.seats and lead > TURN_TOKENS + answer.prompt_end:
             return answer
     return None

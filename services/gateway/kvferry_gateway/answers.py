@@ -321,5 +321,5 @@ class Answer:
     def _note_failure(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (failure := task.exception()) and not self._failure:
             self._failure = failure
-            self.close()
             self._changed.set()
+            self.close()

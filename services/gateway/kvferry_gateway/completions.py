@@ -49,7 +49,7 @@ class Endpoint:
         await _Exchange(self, scope, receive, send).run()
 
 
-async def read_body(scope: Scope, receive: Receive, ticket: Ticket | None = None) -> bytes:
+async def read_body(scope: Scope, receive: Receive, ticket: Ticket) -> bytes:
     announced = int(dict(scope["headers"]).get(b"content-length", 0))
     data = bytearray()
     try:
@@ -58,8 +58,7 @@ async def read_body(scope: Scope, receive: Receive, ticket: Ticket | None = None
                 message = await receive()
                 if message["type"] == "http.disconnect":
                     raise _hung_up()
-                if ticket:
-                    ticket.received(len(message["body"]))
+                ticket.received(len(message["body"]))
                 data += message["body"]
                 if not message["more_body"] and len(data) <= MAX_BODY_BYTES:
                     return bytes(data)
