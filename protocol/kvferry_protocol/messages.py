@@ -31,6 +31,7 @@ ROWS_BYTES = 2**22  # the most in one `Rows`, unless a single row is larger
 UNTAKEN_BYTES = 2**25  # a request is paused while more of its rows than this have not been `Taken`
 MAX_LEASE_PAGES = 2**14
 MAX_LOGPROBS = 20
+MAX_TEMPERATURE = 100
 MAX_GRAMMAR_CHARACTERS = 2**20
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -61,7 +62,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 
     max_tokens: Annotated[int, msgspec.Meta(ge=1)]
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
-    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0  # 0 is greedy
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=MAX_TEMPERATURE)] = 1.0  # 0 is greedy
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     top_k: Count = 0  # 0 keeps every token
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
@@ -138,8 +139,8 @@ class Announce(Message):
     worker_id: str  # new at every start
     role: Role
     fingerprint: str  # workers share pages only if theirs are equal
-    page_size: int
-    reaches: list[Reach]  # one for each layer group
+    page_size: Annotated[int, msgspec.Meta(ge=1)]
+    reaches: Annotated[list[Reach], msgspec.Meta(min_length=1)]  # one for each layer group
     max_model_len: int
     vocab_size: int
     text_digest: str  # empty if its model came without a tokenizer

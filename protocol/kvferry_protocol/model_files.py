@@ -6,7 +6,7 @@ import os
 from hashlib import sha256
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from kvferry_protocol.errors import SetupError
@@ -41,6 +41,7 @@ def has_chat_template(folder: Path) -> bool:
 
 def _download(settings: ModelSettings, weights: bool) -> Path:
     name = settings.model
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # it would download more than the model, and tell of this machine
     try:
         return Path(
             snapshot_download(

@@ -48,7 +48,7 @@ class Connection(Generic[Incoming]):
             raise WireError(f"a message of {size:,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
         try:
             return self._decoder.decode(await self._read(size))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"malformed message: {error}") from error
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ class UcxLog:
     def __init__(self) -> None:
         self.transports: list[str] = []
         self._file, self._offset = os.memfd_create("ucx"), 0
+        self._libc = ctypes.CDLL(None)
         self._tail = ""  # a table may have been only half written when it was read
 
     @contextmanager
@@ -35,6 +37,7 @@ class UcxLog:
             self.follow()
 
     def follow(self) -> None:
+        self._libc.fflush(None)  # UCX writes through C's buffered streams
         data = os.pread(self._file, os.fstat(self._file).st_size - self._offset, self._offset)
         self._offset += len(data)
         if not data:
