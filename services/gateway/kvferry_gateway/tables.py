@@ -54,6 +54,8 @@ class Tables:
             new &= ~found
         homeless, size = records[new], len(slots)
         while most_pages > size * _MOST_LOAD or len(homeless := _insert(slots, homeless)):
+            if most_pages <= size * _MOST_LOAD / 4:
+                break  # only damaged records collide in so sparse a table, and no size would part them
             homeless, size = np.concatenate([homeless, slots[slots != 0]]), 2 * size
             slots = self._allot(table, size)
 
