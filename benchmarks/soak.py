@@ -2,8 +2,9 @@
 
     python -m benchmarks.soak --minutes 20
 
-The model is tiny and the caches are small, so that everything that may fill does so during the warm-up. It exits with
-status 1 if a request fails, a process is replaced or grows, or a page is left pinned.
+The model is tiny and the KV caches are small, so that they fill during the warm-up. The cache of grammars has a fixed
+size, which paced traffic would take an hour to reach, so it is filled before the clock starts. It exits with status 1
+if a request fails, a process is replaced or grows, or a page is left pinned.
 """
 
 from __future__ import annotations
@@ -24,8 +25,9 @@ import aiohttp
 import msgspec
 import psutil
 
-from benchmarks.client import open_session
+from benchmarks.client import BenchmarkError, open_session
 from benchmarks.servers import Kvferry
+from kvferry_engine.grammar.cache import CACHE_BYTES, COMPILES_AT_ONCE
 from tests.tiny_models import save_tiny_model
 
 FLAGS = "--disaggregate always --kv-cache-size 2MiB --host-cache-size 2MiB --max-model-len 1024 --max-num-seqs 8"
@@ -34,6 +36,7 @@ ABORTS = ("in the headers", "in the body", "at once", "soon", "mid-stream")
 ABORT_SHARE = 0.35
 WARM_UP_SHARE = 0.4
 SAMPLES = 120
+SCHEMA_BYTES = 48_000  # a little less than the cache counts for each of our schemas
 # Allocators take memory in lumps, so growth within the larger of these counts as flat.
 FLAT_MIB, FLAT_SHARE = 4.0, 0.01
 FLAT_DESCRIPTORS = 3
@@ -101,6 +104,20 @@ async def ask(session: aiohttp.ClientSession, server: Kvferry, seed: int) -> str
     return f"FAILED {kind}: {response.status} {text[-200:]}"
 
 
+async def fill_grammar_cache(server: Kvferry) -> None:
+    seeds = iter(range(-CACHE_BYTES // SCHEMA_BYTES, 0))
+
+    async def client() -> None:
+        for seed in seeds:
+            path, body = make_request("new schema", random.Random(f"fill {seed}"))
+            async with session.post(server.url + path, json=body | {"prompt": [5], "max_tokens": 1}) as response:
+                if response.status != 200 or '"error":{' in await response.text():
+                    raise BenchmarkError(f"a schema was answered with {response.status}: {await response.text()}")
+
+    async with open_session() as session:
+        await asyncio.gather(*(client() for _ in range(COMPILES_AT_ONCE)))
+
+
 def name_of(process: psutil.Process) -> str:
     words = " ".join(process.cmdline())
     known = (name for name in ("redis-server", "gateway", "prefill", "decode") if f"{name} " in f"{words} ")
@@ -150,15 +167,17 @@ def judge(name: str, samples: list[Sample], minutes: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--rate", type=float, default=5, help="requests a second")
+    parser.add_argument("--rate", type=float, default=12, help="requests a second")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(Path(folder))
         with Kvferry(folder, *FLAGS.split()) as server:
-            fleet, cpu_seconds = (
-                {process.pid for process in psutil.Process(server.process.pid).children()},
-                server.cpu_seconds(),
+            asyncio.run(fill_grammar_cache(server))
+            print(
+                f"The cache of grammars is full, {time.perf_counter() - server.launched:.0f} s after launch", flush=True
             )
+            fleet = {process.pid for process in psutil.Process(server.process.pid).children()}
+            cpu_seconds = server.cpu_seconds()
             outcomes, samples = asyncio.run(soak(server, options.minutes, options.rate))
             cores = (server.cpu_seconds() - cpu_seconds) / (options.minutes * 60)
             time.sleep(2)  # for the last aborts, and a status from each worker
