@@ -279,9 +279,11 @@ async def test_bad_requests_are_refused_by_name_while_a_stream_goes_on(gateway, 
 
 async def test_a_body_that_is_no_json_object_is_refused(gateway):
     deep = b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}"
-    for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}', deep):
+    for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}'):
         reply = await gateway.http.post("/v1/completions", content=body)
         assert (reply.status_code, "not a JSON object" in reply.text) == (400, True), body[:20]
+    reply = await gateway.http.post("/v1/completions", content=deep)
+    assert (reply.status_code, "nested too deeply" in reply.text) == (400, True)
 
 
 @pytest.mark.parametrize("chunked", [False, True])

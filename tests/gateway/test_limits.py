@@ -44,6 +44,7 @@ async def test_requests_past_a_limit_are_refused_with_its_name(gateway):
         ("/v1/completions", {"prompt": "a", "unknown": nested(MAX_DEPTH)}, "256 levels"),
         ("/v1/completions", {"prompt": "a", "guided_json": json.dumps({"const": nested(MAX_DEPTH)})}, "256 levels"),
         ("/v1/completions", {"prompt": [[]] * (MAX_VALUES * 2)}, "262,144 JSON values"),
+        ("/v1/completions", {"prompt": [5], "unknown": [0] * MAX_VALUES}, "besides token ids"),
         ("/v1/chat/completions", {"messages": HELLO, "chat_template_kwargs": {"a": [0] * MAX_VALUES}}, "JSON values"),
         ("/v1/chat/completions", {"messages": called(many, many)}, "arguments of all tool calls"),
         ("/v1/chat/completions", {"messages": HELLO * (MAX_MESSAGES + 1)}, "32768"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from kvferry_gateway.errors import ApiError
@@ -45,15 +46,42 @@ def measure(data: bytes) -> Shape:
     return Shape(deepest, 1 + commas + containers, containers + quotes // 2)
 
 
-def check(data: bytes, what: str, *, token_ids: int = 0, param: str | None = None) -> None:
-    """Refuse JSON that is past the limits. It may have `token_ids` more values, if they are numbers."""
+def check(data: bytes, what: str, *, token_ids: int = 0, param: str | None = None) -> bool:
+    """Refuse JSON that is past the limits. It may have `token_ids` more numbers; the result says whether it has."""
     if len(data) < MAX_VALUES and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return
+        return False
     shape = measure(data)
     if shape.depth > MAX_DEPTH:
         raise ApiError(f"{what} is nested too deeply; JSON may have {MAX_DEPTH} levels", param=param)
     if shape.values > MAX_VALUES + token_ids or shape.heavy > 2 * MAX_VALUES:
         raise too_many_values(what, param, token_ids)
+    return shape.values > MAX_VALUES
+
+
+def decode_ids(data: bytes) -> list[int] | list[list[int]] | None:
+    """Millions of token ids, in a list or a list of lists, a piece at a time. None for any other JSON value."""
+    if not data.startswith(b"[") or data.translate(None, b"0123456789,[] \t\r\n"):
+        return None
+    if data.find(b"[", 1) < 0:
+        return _decode_row(data[1:-1])
+    rows: list[list[int]] = []
+    for piece in data[1:-1].split(b"]"):
+        before, opened, row = piece.partition(b"[")
+        if before.strip() not in (b"", b",") or b"[" in row:
+            return None
+        if opened:
+            rows.append(_decode_row(row))
+    return rows
+
+
+def _decode_row(data: bytes) -> list[int]:
+    ids: list[int] = []
+    start = 0
+    while start < len(data):
+        end = comma if (comma := data.find(b",", start + _PIECE_BYTES)) >= 0 else len(data)
+        ids += msgspec.json.decode(b"[%b]" % data[start:end])
+        start = end + 1
+    return ids
 
 
 def too_many_values(what: str, param: str | None, token_ids: int = 0) -> ApiError:

@@ -28,6 +28,10 @@ class Lanes:
         self._ordinary = ThreadPoolExecutor(2, "text")
         self._huge = ThreadPoolExecutor(1, "huge-text")
 
+    def close(self) -> None:
+        for threads in (self._ordinary, self._huge):
+            threads.shutdown(wait=False, cancel_futures=True)
+
     async def run(self, body_bytes: int, function: Callable[..., Result], *arguments: Any) -> Result:
         work, result = partial(function, *arguments), _SLOW
         in_thread = asyncio.get_running_loop().run_in_executor

@@ -271,8 +271,8 @@ def read_fields(data: bytes | Mapping[str, Any], most_token_ids: int = 0) -> dic
     """The fields that are not null, with 1.0 as 1, as in JSON Schema. A mapping must hold only what JSON could have."""
     try:
         if isinstance(data, bytes):
-            json_bounds.check(data, "the body", token_ids=most_token_ids)
-            data = msgspec.json.decode(data, type=dict[str, Any])
+            many_ids = json_bounds.check(data, "the body", token_ids=most_token_ids)
+            data = _with_ids(data) if many_ids else msgspec.json.decode(data, type=dict[str, Any])
         else:
             msgspec.json.encode(data)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
@@ -299,6 +299,17 @@ def convert(kind: type[Parsed], fields: dict[str, Any]) -> Parsed:
         # The message may quote the client's text, which must not become `param`, since that is logged.
         known = (*getattr(kind, "__struct_fields__", ()), *ToolFields.__struct_fields__)
         raise ApiError(message.replace("`$.", "`"), param=field[1] if field and field[1] in known else None) from error
+
+
+def _with_ids(data: bytes) -> dict[str, Any]:
+    """Only token ids may be so many."""
+    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    name = "prompt" if "prompt" in fields else "tokens"
+    ids = json_bounds.decode_ids(bytes(fields[name])) if name in fields else None
+    if ids is not None:
+        del fields[name]
+    json_bounds.check(rest := msgspec.json.encode(fields), "besides token ids, the body")
+    return msgspec.json.decode(rest) | ({} if ids is None else {name: ids})
 
 
 def _all_ids(prompt: list[Any]) -> bool:

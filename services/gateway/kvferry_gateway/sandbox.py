@@ -1,6 +1,6 @@
 """The clock on chat templates. Jinja's sandbox keeps a template from Python's internals, but not from running forever.
 
-Each loop and macro of a template is made to look at a deadline, so a runaway one is stopped on whichever thread it runs.
+Each loop and macro of a template is made to look at a deadline, so a runaway one is stopped on any thread.
 """
 
 from __future__ import annotations
