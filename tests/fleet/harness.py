@@ -6,6 +6,7 @@ with Fleet(folder, "--dtype", "float32", "--disaggregate", "always") as fleet:
     assert fleet.work()["decode"]["kv_bytes_received"] > 0
 """
 
+import json
 import os
 import random
 import shutil
@@ -17,7 +18,7 @@ from functools import cached_property
 import openai
 import pytest
 
-from benchmarks.servers import KVFERRY, Kvferry, Server
+from benchmarks.servers import KVFERRY, Kvferry, Server, free_port
 from benchmarks.workloads import random_prompt
 from tests.tiny_models import worst_shortfall
 
@@ -102,6 +103,23 @@ class Fleet(Kvferry):
         )
         return self._answer(reply, reply.prompt_token_ids, reply.choices[0].message.content)
 
+    def events(self, prompt, max_tokens, **options):
+        """The choices of a greedy stream, event by event. An error event or a cut stream raises."""
+        extra = {"return_token_ids": True, "ignore_eos": True}
+        request = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **options}
+        with self.client.completions.with_streaming_response.create(**request, stream=True, extra_body=extra) as reply:
+            lines = (line.removeprefix("data: ") for line in reply.iter_lines() if line.startswith("data: "))
+            while (line := next(lines)) != "[DONE]":
+                yield json.loads(line)["choices"][0]
+
+    def successor(self, old, api_key=None):
+        """Wait for the worker that the launcher starts on the port of `old`, an entry of /fleet."""
+
+        def found():
+            return [new for new in self.workers(api_key) if new["port"] == old["port"] and new["id"] != old["id"]]
+
+        return eventually(found)[0]
+
     def received(self, tokens):
         """Tell `work` of generated tokens that came by another way than `complete` or `chat`."""
         self._received.append(tokens)
@@ -125,9 +143,10 @@ class Fleet(Kvferry):
         self._counted.update({worker["id"]: worker for worker in workers})
         return work
 
-    def member(self, command):
-        """The process that runs `kvferry COMMAND`, or the first of them."""
-        return next(process for process in self.processes()[1:] if command in process.cmdline())
+    def member(self, command, port=None):
+        """The process that runs `kvferry COMMAND`: the first of them, or the one on `port`."""
+        alike = (process for process in self.processes()[0].children() if command in process.cmdline())
+        return next(process for process in alike if port is None or process.environ()["KVFERRY_PORT"] == str(port))
 
     def _answer(self, reply, prompt_ids, text):
         choice, usage = reply.choices[0], reply.usage
@@ -137,17 +156,16 @@ class Fleet(Kvferry):
         return Answer(prompt_ids, choice.token_ids, text, cached, choice.finish_reason)
 
 
-class Replacement(Server):
-    """A worker started by hand on the port of a dead one. `env` is the dead one's environment, changed or not."""
+class Gateway(Fleet):
+    """Another gateway with the settings of a fleet's own, started by hand for the workers on `ports`."""
 
-    def __init__(self, fleet, role, env):
-        self._fleet = fleet
-        self.port = int(env["KVFERRY_PORT"])
-        eventually(lambda: self.status() is None)
-        super().__init__([*KVFERRY, role], self.port, env)
-
-    def status(self):
-        return next((worker for worker in self._fleet.workers() if worker["port"] == self.port), None)
+    def __init__(self, fleet, ports):
+        self._ports, port = ports, free_port()
+        workers = {"KVFERRY_WORKERS": " ".join(f"127.0.0.1:{port}" for port in ports)}
+        Server.__init__(self, [*KVFERRY, "gateway", "--port", port], port, fleet.member("gateway").environ() | workers)
+        self.model = fleet.model
+        self._counted = defaultdict(Counter)
+        self._received = []
 
     def _is_ready(self):
-        return self.status() is not None
+        return Server._is_ready(self) and len(self.workers()) == len(self._ports)

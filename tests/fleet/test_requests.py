@@ -87,10 +87,13 @@ def test_the_request_id_is_in_the_log_of_every_process_and_the_prompt_in_none(fl
     assert prompt[:30] not in fleet.log()
 
 
-def test_the_fleet_shows_each_workers_transport(fleet):
-    workers = fleet.workers()
-    assert sorted(worker["role"] for worker in workers) == ["decode", "prefill"]
-    assert all(worker["transport"] for worker in workers)
+def test_the_transport_in_use_is_logged_and_shown(fleet):
+    fleet.complete(prompt_of(100), 1)
+    fleet.work()
+    workers = {worker["role"]: worker for worker in fleet.workers()}
+    assert workers["prefill"]["transport"] and workers["decode"]["transport"]
+    assert workers["decode"]["transports_used"]
+    assert all(f"reads pages over {name}" in fleet.log() for name in workers["decode"]["transports_used"])
 
 
 def test_the_benchmark_client_times_any_endpoint(fleet, pytestconfig):
@@ -112,26 +115,41 @@ def open_stream(fleet, prompt, max_tokens):
     return connection
 
 
-def test_hanging_up_in_the_queue_stops_the_work(fleet, reference):
-    connections = [open_stream(fleet, prompt_of(3000, seed), 900) for seed in range(50)]
-    eventually(lambda: any(worker["waiting"] for worker in fleet.workers()))
-    for connection in connections:
-        connection.close()
+def test_fifty_clients_that_hang_up_in_the_queue_stop_the_work(fleet, reference):
+    # The cache admits ten of these at a time.
+    connections = [open_stream(fleet, prompt_of(3000, seed), 900) for seed in range(90)]
+    try:
+        eventually(lambda: any(worker["waiting"] >= 50 for worker in fleet.workers() if worker["role"] == "decode"))
+    finally:
+        for connection in connections:
+            connection.close()
 
     assert_greedy(reference, fleet.complete(prompt_of(50), 4))
-    assert fleet.work()["decode"]["generation_tokens"] < 50 * 900
+    work = fleet.work()
+    assert work["decode"]["generation_tokens"] < 45 * 900
+    assert work["decode"]["prompt_tokens_computed"] < 45 * 3000
 
 
-def test_hanging_up_during_chunks_and_transfers_leaves_the_cache_sound(fleet, reference):
-    rng = random.Random(0)
-    for seed in range(100):
-        connection = open_stream(fleet, prompt_of(3000, seed), 900)
-        time.sleep(rng.uniform(0, 0.08))
+def test_fifty_hang_ups_among_chunks_and_fifty_in_a_transfer_stop_the_work_and_leave_the_cache_sound(fleet, reference):
+    """The counters tell afterwards where each hang-up fell, and the next one is aimed by that."""
+    rng, delay, prompts = random.Random(0), 0.02, []
+    pages, page_bytes = 3000 // PAGE, sum(fleet.workers()[0]["page_bytes"])
+    mid_chunk = mid_transfer = 0
+    while min(mid_chunk, mid_transfer) < 50:
+        assert len(prompts) < 1000
+        prompts.append([rng.randrange(10, 40000) for _ in range(3000)])
+        connection = open_stream(fleet, prompts[-1], 900)
+        time.sleep(delay * rng.uniform(0.5, 1.5))
         connection.close()
+        fleet.complete([10], 1)  # so that the next idle status is from after the hang-up
+        work = fleet.work()
+        computed, received = work["prefill"]["prompt_tokens_computed"], work["decode"]["kv_bytes_received"]
+        mid_chunk += 0 < computed < pages * PAGE
+        mid_transfer += 0 < received < pages * page_bytes
+        delay *= 0.95 if received else 1.3
 
-    for seed in range(97, 100):  # these resume from whatever the abandoned requests left
-        assert_greedy(reference, fleet.complete(prompt_of(3000, seed), 4))
-    assert fleet.work()["decode"]["generation_tokens"] < 100 * 900
+    for prompt in prompts[-3:]:  # these resume from whatever the abandoned requests left
+        assert_greedy(reference, fleet.complete(prompt, 4))
 
 
 def test_hanging_up_mid_answer_stops_the_work(fleet, reference):

@@ -72,6 +72,13 @@ async def test_rates_are_differences_and_never_span_a_restart(start_gateway, sta
     assert "first token -" in text
 
 
+async def test_a_draining_worker_is_marked(start_gateway, decode):
+    reading = await read(f"127.0.0.1:{(await start_gateway(decode)).port}")
+    assert "draining" not in draw(reading)
+    text = draw(replace(reading, workers=[replace(reading.workers[0], draining=True)]))
+    assert "1 decode, 1 of them draining" in text and re.search(rf"{decode.id} .*\ndraining", text)
+
+
 async def test_text_from_the_server_is_neither_markup_nor_terminal_codes(start_gateway, decode):
     name = "[/bold]:smile:\x1b[2J\x9b\n"
     reading = await read(f"127.0.0.1:{(await start_gateway(decode, served_model_name=name + 'x')).port}")

@@ -85,6 +85,7 @@ class LLM:
         parts, self._parts = self._parts, None
         if parts:
             parts.service.tokenizers.shutdown()
+            parts.service.lanes.close()
             gc.collect()  # the engine's parts refer to each other, and the next model may need their memory now
             torch.cuda.empty_cache()
 

@@ -16,7 +16,14 @@ from kvferry_protocol.settings import ApiSettings, DiskSettings, EngineSettings,
 
 KEYWORDS = frozenset(
     {*ModelSettings.model_fields, *EngineSettings.model_fields, *DiskSettings.model_fields, *ApiSettings.model_fields}
-    - {"served_model_name", "disaggregate", "routing_policy"}
+    - {
+        "served_model_name",
+        "disaggregate",
+        "routing_policy",
+        "restart_timeout",
+        "max_queued_requests",
+        "max_queued_tokens",
+    }
     | {"core_table"}
 )
 
