@@ -208,7 +208,7 @@ class Score(msgspec.Struct, array_like=True, gc=False):
     """A token's log probability and its likeliest alternatives', by the model alone: before anything in `Sampling`."""
 
     logprob: float
-    top_tokens: list[int]  # likeliest first
+    top_tokens: list[Count]  # likeliest first
     top_logprobs: list[float]
 
 
@@ -235,7 +235,7 @@ class Rows(Message):
 
 class Output(msgspec.Struct, array_like=True):
     id: str
-    tokens: list[int]
+    tokens: list[Count]
     finish_reason: FinishReason | None = None
     scores: list[Score] | None = None  # one for each token, if they were asked for
 
