@@ -13,6 +13,7 @@ from kvferry_protocol.directory import PLACE_MASK, Records
 _LEAST_SLOTS = 2**10
 _MOST_LOAD = 0.4  # insertion starts to fail at a half
 _MOST_KICKS = 200
+_ROOMY_SLOTS = 2**16  # in a smaller table, good records may collide by chance
 
 
 class Tables:
@@ -54,7 +55,7 @@ class Tables:
             new &= ~found
         homeless, size = records[new], len(slots)
         while most_pages > size * _MOST_LOAD or len(homeless := _insert(slots, homeless)):
-            if most_pages <= size * _MOST_LOAD / 4:
+            if size >= _ROOMY_SLOTS and most_pages <= size * _MOST_LOAD / 4:
                 break  # only damaged records collide in so sparse a table, and no size would part them
             homeless, size = np.concatenate([homeless, slots[slots != 0]]), 2 * size
             slots = self._allot(table, size)
