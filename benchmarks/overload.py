@@ -52,7 +52,9 @@ class Load:
 
     async def throughput(self, seconds: float) -> float:
         """Requests' worth of tokens a second, by the workers' counters, since requests finish in waves."""
-        (began, before), _, (ended, after) = await self._tokens(), await asyncio.sleep(seconds), await self._tokens()
+        began, before = await self._tokens()
+        await asyncio.sleep(seconds)
+        ended, after = await self._tokens()
         return (after - before) / (PROMPT_TOKENS + OUTPUT_TOKENS) / (ended - began)
 
     async def _tokens(self) -> tuple[float, int]:
