@@ -34,7 +34,8 @@ def compare(model, body, expected, got):
             assert gap < TOKEN_TIE, f"choice {index} parts at token {same}, where the scores differ by {gap:.2g}"
             ties["tokens"] += 1
         if "response_format" in body and choice["finish_reason"] == "stop":
-            assert jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(choice["text"])), choice["text"]
+            errors = jsonschema.Draft202012Validator(SCHEMA).iter_errors(json.loads(choice["text"]))
+            assert not (broken := [error.message for error in errors]), f"choice {index} breaks its schema: {broken}"
 
         fed, differing = len(prompt) + len(tokens) - 1, set()
         shared = fed if same is None else len(prompt) + same

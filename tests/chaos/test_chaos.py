@@ -1,14 +1,16 @@
 """The chaos run in short, and the checks that it rests on. They share one fleet, and the last ends a worker."""
 
 import copy
+import secrets
 import shutil
 import signal
+from contextlib import ExitStack
 
 import pytest
 import pytest_asyncio
 
 from tests.chaos import network
-from tests.chaos.cluster import cluster_of
+from tests.chaos.cluster import WORKER_PORT, cluster_of
 from tests.chaos.judge import TOKEN_TIE, compare, token_scores
 from tests.chaos.pauses import ALLOWED_PAGES, interrupt
 from tests.chaos.trial import trial
@@ -33,6 +35,30 @@ async def cluster(saved, tmp_path_factory):
         pytest.skip("Redis is not installed")
     async with cluster_of(saved[0], tmp_path_factory.mktemp("chaos"), *FLAGS, prefills=1, decodes=3) as cluster:
         yield cluster
+
+
+async def test_room_is_quarantined_while_a_read_hangs_and_comes_back_with_the_network(cluster, saved):
+    body = {"prompt": prompt_of(100), "max_tokens": 4, "temperature": 0, "return_token_ids": True}
+    decodes = set(cluster.workers) - {"prefill0"}
+    async for _ in cluster.waiting("each decode worker to have a link, without which no read starts"):
+        await Client(
+            cluster.http, secrets.token_hex(4), [body | {"prompt": prompt_of(50, n)} for n in range(8)]
+        ).finish()
+        fleet = await cluster.settled()
+        if all(fleet[host]["kv_bytes_received"] for host in decodes):
+            break
+    with ExitStack() as stalls:
+        for host in decodes:
+            stalls.enter_context(cluster.network.cut(host, "prefill0", but_port=WORKER_PORT))
+        [answer] = await Client(cluster.http, "stalled", [body]).finish()
+        assert worst_shortfall(saved[1], body["prompt"], answer.choices[0]["token_ids"]) < TOKEN_TIE
+        async for _ in cluster.waiting("decode to report the read"):
+            decode = (await cluster.fleet())[cluster.routes()["stalled-0"]["decode"]]
+            if decode["fetch_failures"] and not decode["running"]:
+                break
+        assert decode["fetch_failures_by_reason"] == {"timeout": 1}
+        assert decode["pinned_pages"] > 0
+    await cluster.settled()
 
 
 async def test_no_answer_changes_under_faults(cluster, saved):
