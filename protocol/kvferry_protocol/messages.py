@@ -155,10 +155,10 @@ class Announce(Message):
 
 
 class Status(Message):
-    running: int
-    waiting: int
-    queued_tokens: int  # prompt tokens accepted and not yet computed or fetched
-    pinned_pages: int
+    running: Count
+    waiting: Count
+    queued_tokens: Count  # prompt tokens accepted and not yet computed or fetched
+    pinned_pages: Count
     kv_cache_usage: float  # the pinned share of the device's cache
     prompt_tokens_computed: int
     generation_tokens: int
@@ -197,7 +197,7 @@ class Started(Message):
     """Work began; the first `resumed_tokens` tokens came from the cache or a fetch. Sent once for a request."""
 
     id: str
-    resumed_tokens: int
+    resumed_tokens: Count
 
 
 class Filled(Message):
