@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import fcntl
+import sys
+import termios
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -33,9 +37,17 @@ class ImpatientProtocol(HttpToolsProtocol):
     def _watch(self, last_bytes: int = 0, idle_checks: int = 0) -> None:
         if self._check:
             self._check.cancel()
-        unsent_bytes = self.transport.get_write_buffer_size()
+        if unsent_bytes := self.transport.get_write_buffer_size():
+            unsent_bytes += self._kernel_bytes()
         idle_checks = idle_checks + 1 if unsent_bytes >= last_bytes > 0 else 0
         if idle_checks == _CHECKS:
             self.transport.abort()
         elif unsent_bytes:
             self._check = self.loop.call_later(READ_SECONDS / _CHECKS, self._watch, unsent_bytes, idle_checks)
+
+    def _kernel_bytes(self) -> int:
+        """Linux holds megabytes, and takes no more until a third have gone, which a slow client needs minutes for."""
+        with contextlib.suppress(OSError, ValueError):  # macOS does not say, and a closed socket cannot
+            descriptor = self.transport.get_extra_info("socket").fileno()
+            return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return 0
