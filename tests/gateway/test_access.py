@@ -117,3 +117,10 @@ async def test_prompts_and_keys_reach_no_log_metric_or_status_even_in_a_tracebac
     assert "in fail" in caplog.text and "\nValueError" in caplog.text
     for text in (caplog.text, *shown):
         assert private not in text and key not in text
+
+
+async def test_a_trailing_newline_does_not_take_a_tenant_to_an_admins_path(start_gateway, decode, tmp_path):
+    file = tmp_path / "tenants.yaml"
+    file.write_text("tenants: [{name: search, keys: [plain]}]")
+    gateway = await start_gateway(decode, tenants_file=str(file))
+    assert (await gateway.http.get("/fleet%0A", headers=bearer("plain"))).status_code == 403

@@ -151,7 +151,8 @@ class Gate:
             error = ApiError(message, status=401, code="invalid_api_key")
             error.headers["WWW-Authenticate"] = "Bearer"
             return error
-        if path in _ADMIN_PATHS and not tenant.admin:
+        # Older Starlettes route a path that ends in a newline as if it did not.
+        if path.removesuffix("\n") in _ADMIN_PATHS and not tenant.admin:
             return ApiError(f"{path} needs an admin key", status=403, code="admin_required")
         # Browsers name the page in every POST, also once its name has been made to resolve to this machine. The Host
         # header would not do: proxies and containers reach a loopback gateway under any name.
