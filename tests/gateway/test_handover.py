@@ -200,3 +200,15 @@ async def test_an_answer_of_no_stated_length_can_go_to_a_worker_with_a_slightly_
     assert (len(longest.got(Generate)), len(other.got(Generate))) == (0, 1)
     await gateway.complete([5] * 10, max_tokens=8006)
     assert (len(longest.got(Generate)), len(other.got(Generate))) == (1, 1)
+
+
+async def test_a_request_for_captures_that_has_had_no_row_can_go_to_other_weights(start_gateway, start_worker):
+    captures = {"routed_experts": (2, 2)}
+    old, new = [await start_worker("decode", fingerprint=name, captures=captures) for name in ("old", "new")]
+    gateway = await start_gateway(old, new)
+    new.report(running=100, queued_tokens=100_000)
+    await until(lambda: gateway.service.fleet.workers[new.id].status.running)
+    old.instead = lambda request: [Failed(request.id, "draining", "draining")]
+    new.instead = lambda request: [Failed(request.id, "invalid", "it reached the new weights")]
+    reply = await gateway.complete(LONG, return_routed_experts=True)
+    assert (len(old.got(Generate)), reply.json()["error"]["message"]) == (1, "it reached the new weights")

@@ -285,6 +285,48 @@ async def test_a_request_is_failed_that_each_time(start_gateway, start_worker, m
     assert sum(victim.frozen for victim in workers) == 3
 
 
+async def test_the_choices_of_a_poison_cost_no_more_workers_than_one_does(start_gateway, start_worker):
+    workers = [await start_worker("decode") for _ in range(6)]
+    gateway = await start_gateway(*workers)
+    for scripted in workers:
+        scripted.pause_after = 1
+    asking, known = ask(gateway, POISON, n=6), gateway.service.fleet.workers
+    for _ in range(suspects.GUILTY_STRIKES):
+        await until(lambda: sum(job.made for each in known.values() for job in each.jobs.values()) == 6)
+        [victim] = [each for each in workers if each.id in known and known[each.id].jobs]
+        victim.die()
+        await until(lambda: victim.id not in known)  # noqa: B023
+    assert (await asking).json()["error"]["code"] == "worker_lost"
+
+
+async def test_a_stream_whose_moves_kill_workers_stays_on_the_draining_one(start_gateway, start_worker, decode):
+    others = [dies_of_poison(await start_worker("decode")) for _ in range(4)]
+    gateway = await start_gateway(decode, *others)
+    for scripted in others:
+        await load(gateway, scripted)
+    decode.pause_after = 3
+    asking = ask(gateway, POISON * 5)
+    await until(lambda: decode.received)
+    await drain(gateway, decode)
+    await until(lambda: len(gateway.service.fleet.workers) <= 3)
+    await asyncio.sleep(0.1)
+    finish(decode, 3)
+    assert await tokens_of(asking) == undisturbed()
+    assert sum(len(each.got(Generate)) for each in others) == 2
+
+
+def test_a_pardoned_suspect_keeps_no_other_from_its_worker():
+    gateway = Suspects("secret")
+    pardoned, other = Conduct(gateway, lambda: 1), Conduct(gateway, lambda: 2)
+    for name in ("a", "b"):
+        gateway.decode_crashed(name, [pardoned])
+    pardoned.tried_on = "c"
+    assert gateway.occupied(other) == {"c"}
+    for name in ("a", "b"):
+        gateway.pardon(name)
+    assert not gateway.occupied(other)
+
+
 async def test_a_request_that_kills_prefill_workers_learns_to_do_without(start_gateway, start_worker, decode):
     workers = [dies_of_poison(await start_worker("prefill")) for _ in range(3)]
     gateway = await start_gateway(decode, *workers, disaggregate="always")

@@ -34,6 +34,8 @@ ACCEPT_SECONDS = 3.0
 # A suspect waits this long, since workers that die together close their connections one after another. It then waits
 # at most the next for other gateways' suspects, and the last for a worker that has none of this gateway's.
 SETTLE_SECONDS, TURN_SECONDS, APART_SECONDS = 0.5, 5.0, 300.0
+# After so many, an answer stays on its draining worker. Strikes cannot stop it, since its tokens there clear them.
+MAX_LOST_MOVES = 2
 
 Made = tuple[list[int], list[Score], FinishReason | None]
 
@@ -69,6 +71,7 @@ class Generation:
         self._tokens = list(prompt)
         self._salt = salt
         self._sampling = sampling
+        self._captures = captures
         self._cursor = Cursor(captures)
         self._fingerprint: str | None = None
         self._keys: dict[str, list[bytes]] = {}  # by fingerprint
@@ -79,6 +82,7 @@ class Generation:
         self._tenant = tenant
         self._continued = continued
         self._refusers: set[str] = set()  # the workers that were busy, or that a move failed on
+        self._lost_moves = 0
         self._conduct = Conduct(fleet.suspects, partial(_identity, prompt, salt, sampling, open_ended, captures))
 
     @property
@@ -160,7 +164,7 @@ class Generation:
             self._refusers.add(job.worker.id)
         elif refusal.reason != "draining":
             raise too_long(refusal.message) if refusal.reason == "too_long" else ApiError(refusal.message)
-        if len(self._tokens) == self._prompt_tokens and not self._cursor.starts:
+        if len(self._tokens) == self._prompt_tokens and self._cursor.starts == self._captures:
             self._fingerprint = None  # the client has seen nothing of these weights
 
     async def _find_route(self, beside: Generation | None) -> Route:
@@ -176,9 +180,8 @@ class Generation:
             apart = conduct.record.apart and waited_seconds < APART_SECONDS
             if not apart or waited_seconds >= TURN_SECONDS or suspects.goes_first(conduct):
                 policy: Disaggregate = "never" if self._spares_prefill() else self._policy
-                if route := self._route(
-                    policy, self._refusers | suspects.occupied(conduct) if apart else self._refusers
-                ):
+                shunned = self._refusers | suspects.occupied(conduct) if apart else self._refusers
+                if route := self._route_with_equals(policy, shunned) or self._route(policy, shunned):
                     return route
             workers = await self._fleet.decoders(self._needed_tokens(), self._fingerprint, self._cursor.starts)
             if apart:
@@ -187,6 +190,12 @@ class Generation:
                 waited_seconds += time.monotonic() - began
             if self._refusers.issuperset(worker.id for worker in workers) and not self._route("never", self._refusers):
                 raise overloaded(min(map(_queue_seconds, workers)))
+
+    def _route_with_equals(self, policy: Disaggregate, shunned: set[str]) -> Route | None:
+        """The choices of a request that kills workers would, if spread, kill one each at every try."""
+        if self._conduct.record.strikes and (worker_id := self._fleet.suspects.tried_with(self._conduct)):
+            return self._route(policy, shunned | (self._fleet.workers.keys() - {worker_id}))
+        return None
 
     def _spares_prefill(self) -> bool:
         return self._conduct.spares_prefill or any(
@@ -200,6 +209,7 @@ class Generation:
             await asyncio.wait([old.change(), new.change()], return_when=asyncio.FIRST_COMPLETED)
         if new.lost or new.refusal or old.finish_reason:
             self._refusers.add(new.worker.id)
+            self._lost_moves += new.lost and not new.refusal
             new.worker.cancel(new)
             return
         log.info("request %s moved from %s to %s", self._request_id, old.worker.id, new.worker.id)
@@ -209,7 +219,7 @@ class Generation:
 
     def _route_away(self, draining: Worker) -> Route | None:
         """To a worker that can fetch all the whole pages, if there is one."""
-        if not draining.announce.transport:
+        if not draining.announce.transport or self._lost_moves >= MAX_LOST_MOVES:
             return None
         self._continued = True
         unfit = {worker.id for worker in self._fleet.workers.values() if worker.quiet or not worker.announce.transport}
@@ -229,7 +239,7 @@ class Generation:
         job = self._worker(route.decode).open(job_id, answering, conduct, answered)
         job.sources = [self._worker(member) for member in (route.prefill, route.source) if member]
         self._jobs.append(job)
-        conduct.tried_on = job.worker.id if conduct.record.apart else None
+        conduct.tried_on = job.worker.id
         source = holder = None
         if route.source:
             source = holder = msgspec.structs.replace(self._worker(route.source).source, pages=route.resume_pages)

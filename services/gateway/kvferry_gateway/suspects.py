@@ -98,7 +98,14 @@ class Suspects:
 
     def occupied(self, conduct: Conduct) -> set[str]:
         """The workers on which another suspect is being tried."""
-        return {other.tried_on for other in self.struck if other.tried_on and other.digest != conduct.digest}
+        suspects = (other for other in self.struck if other.record.apart and other.digest != conduct.digest)
+        return {other.tried_on for other in suspects if other.tried_on}
+
+    def tried_with(self, conduct: Conduct) -> str | None:
+        """The worker on which an equal request with a strike is being tried, such as another choice of its prompt."""
+        return next(
+            (other.tried_on for other in self.struck if other.tried_on and other.digest == conduct.digest), None
+        )
 
     def goes_first(self, conduct: Conduct) -> bool:
         """Whether it is ahead of the suspects of other gateways that a same crash struck. Fewer strikes go first."""
