@@ -30,7 +30,9 @@ class Accounts(dict[str, Account]):
         """The account for a request that is about to wait."""
         account = self.setdefault(tenant, Account())
         if len(self) > 1 and not account.waiting:
-            wanting = {other for other in self.values() if other.waiting} | {request.account for request in prompting}
+            # A paused request is not being passed over, so its tenant's count says nothing of where the others are.
+            wanting = {other for other in self.values() if not all(request.paused for request in other.waiting)}
+            wanting |= {request.account for request in prompting if not request.paused}
             level = min((other.served for other in wanting), default=max(other.served for other in self.values()))
             account.served = max(account.served, level)
         return account

@@ -11,12 +11,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from kvferry_gateway.errors import Overloaded, overloaded
 from kvferry_gateway.fleet import Fleet
-from kvferry_gateway.lanes import INLINE_BYTES, ORDINARY_BYTES, Lanes
+from kvferry_gateway.lanes import Lanes
 from kvferry_protocol.quota import Quota
 
 INTAKE_REQUESTS = 4096
@@ -76,8 +77,8 @@ class Admission:
         ticket.release(self.requests, self.body_bytes)
         self._accepted[ticket.tenant] += 1
 
-    def turn(self, tenant: str, body_bytes: int) -> asyncio.Semaphore:
-        return self._turns.setdefault((tenant, body_bytes > ORDINARY_BYTES), asyncio.Semaphore(_THREADS))
+    def turn(self, tenant: str, huge: bool) -> asyncio.Semaphore:
+        return self._turns.setdefault((tenant, huge), asyncio.Semaphore(_THREADS))
 
 
 class Ticket:
@@ -100,10 +101,7 @@ class Ticket:
         """Work on the request's body, in the lane for its size."""
         admission = self._admission
         size = self._held[admission.body_bytes]
-        if size <= INLINE_BYTES:
-            return await admission.lanes.run(size, function, *arguments)
-        async with admission.turn(self.tenant, size):
-            return await admission.lanes.run(size, function, *arguments)
+        return await admission.lanes.run(size, function, *arguments, turn=partial(admission.turn, self.tenant))
 
     def book(self, choices: int, prompt_tokens: int) -> None:
         self._admission.check_flight(self.tenant)

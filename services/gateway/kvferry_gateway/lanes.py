@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,11 +33,22 @@ class Lanes:
         for threads in (self._ordinary, self._huge):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    async def run(self, body_bytes: int, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def run(
+        self,
+        body_bytes: int,
+        function: Callable[..., Result],
+        *arguments: Any,
+        turn: Callable[[bool], AbstractAsyncContextManager[object]] = nullcontext,
+    ) -> Result:
+        """`turn(huge)` is held while the work is in a lane's queue or on its thread."""
         work, result = partial(function, *arguments), _SLOW
         in_thread = asyncio.get_running_loop().run_in_executor
         if body_bytes <= INLINE_BYTES:
             result = within(_INLINE_SECONDS, work, lambda: _SLOW)
         elif body_bytes <= ORDINARY_BYTES:
-            result = await in_thread(self._ordinary, within, _ORDINARY_SECONDS, work, lambda: _SLOW)
-        return await in_thread(self._huge, work) if result is _SLOW else result
+            async with turn(False):
+                result = await in_thread(self._ordinary, within, _ORDINARY_SECONDS, work, lambda: _SLOW)
+        if result is _SLOW:
+            async with turn(True):
+                result = await in_thread(self._huge, work)
+        return result
