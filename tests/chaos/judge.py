@@ -22,16 +22,11 @@ def compare(model, body, expected, got):
     ties, prompt = Counter(), body["prompt"]
     assert len(got.choices) == body.get("n", 1), f"it has {len(got.choices)} choices"
     for index, (calm, choice) in enumerate(zip(expected.choices, got.choices, strict=True)):
-        tokens, calm_tokens = choice["token_ids"], calm["token_ids"]
-        same = next((at for at, pair in enumerate(zip(tokens, calm_tokens, strict=False)) if pair[0] != pair[1]), None)
-        if same is None:
+        tokens = choice["token_ids"]
+        if (same := parting(model, body, index, calm["token_ids"], tokens)) is None:
             for field in ("token_ids", "text", "finish_reason"):
                 assert choice[field] == calm[field], f"choice {index} has {field} {choice[field]}, not {calm[field]}"
         else:
-            # Each token was the best that its run's mask allowed, so these two are the ones to compare.
-            scores = token_scores(model, body, index, tokens[:same])
-            gap = abs(scores[tokens[same]] - scores[calm_tokens[same]])
-            assert gap < TOKEN_TIE, f"choice {index} parts at token {same}, where the scores differ by {gap:.2g}"
             ties["tokens"] += 1
         if "response_format" in body and choice["finish_reason"] == "stop":
             errors = jsonschema.Draft202012Validator(SCHEMA).iter_errors(json.loads(choice["text"]))
@@ -53,6 +48,18 @@ def compare(model, body, expected, got):
     assert counts == [len(prompt), made, len(prompt) + made], f"its usage is {got.usage} for {made} tokens"
     assert got.usage["prompt_tokens_details"]["cached_tokens"] <= len(prompt), f"its usage is {got.usage}"
     return ties
+
+
+def parting(model, body, choice, expected, got):
+    """The first place where both have a token and they differ, if any. It must be a near tie."""
+    for at, (one, other) in enumerate(zip(expected, got, strict=False)):
+        if one != other:
+            # Each token was the best that its run's mask allowed, so these two are the ones to compare.
+            scores = token_scores(model, body, choice, got[:at])
+            gap = abs(scores[one] - scores[other])
+            assert gap < TOKEN_TIE, f"choice {choice} parts at token {at}, where the scores differ by {gap:.2g}"
+            return at
+    return None
 
 
 @torch.no_grad()

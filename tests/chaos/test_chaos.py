@@ -1,7 +1,6 @@
 """The chaos run in short, and the checks that it rests on. They share one fleet, and the last ends a worker."""
 
 import copy
-import secrets
 import shutil
 import signal
 from contextlib import ExitStack
@@ -11,8 +10,8 @@ import pytest_asyncio
 
 from tests.chaos import network
 from tests.chaos.cluster import WORKER_PORT, cluster_of
-from tests.chaos.judge import TOKEN_TIE, compare, token_scores
-from tests.chaos.pauses import ALLOWED_PAGES, interrupt
+from tests.chaos.judge import TOKEN_TIE, compare, parting, token_scores
+from tests.chaos.pauses import ALLOWED_PAGES, interrupt, stream
 from tests.chaos.trial import trial
 from tests.chaos.workload import FLAGS, VOCABULARY, Client, save_model
 from tests.marks import needs_nixl
@@ -39,16 +38,8 @@ async def cluster(saved, tmp_path_factory):
 
 async def test_room_is_quarantined_while_a_read_hangs_and_comes_back_with_the_network(cluster, saved):
     body = {"prompt": prompt_of(100), "max_tokens": 4, "temperature": 0, "return_token_ids": True}
-    decodes = set(cluster.workers) - {"prefill0"}
-    async for _ in cluster.waiting("each decode worker to have a link, without which no read starts"):
-        await Client(
-            cluster.http, secrets.token_hex(4), [body | {"prompt": prompt_of(50, n)} for n in range(8)]
-        ).finish()
-        fleet = await cluster.settled()
-        if all(fleet[host]["kv_bytes_received"] for host in decodes):
-            break
     with ExitStack() as stalls:
-        for host in decodes:
+        for host in set(cluster.workers) - {"prefill0"}:
             stalls.enter_context(cluster.network.cut(host, "prefill0", but_port=WORKER_PORT))
         [answer] = await Client(cluster.http, "stalled", [body]).finish()
         assert worst_shortfall(saved[1], body["prompt"], answer.choices[0]["token_ids"]) < TOKEN_TIE
@@ -56,6 +47,7 @@ async def test_room_is_quarantined_while_a_read_hangs_and_comes_back_with_the_ne
             decode = (await cluster.fleet())[cluster.routes()["stalled-0"]["decode"]]
             if decode["fetch_failures"] and not decode["running"]:
                 break
+        # This is their first contact. If connecting blocked NIXL's thread, the read would not even have started.
         assert decode["fetch_failures_by_reason"] == {"timeout": 1}
         assert decode["pinned_pages"] > 0
     await cluster.settled()
@@ -90,7 +82,8 @@ async def test_the_judge_scores_tokens_as_workers_do_and_excuses_no_other_differ
 
 async def test_a_drained_worker_hands_on_its_stream_with_all_but_two_pages(cluster, saved):
     prompt = prompt_of(200)
-    pause = await interrupt(cluster, signal.SIGTERM, prompt, 1000, after=100)
+    undisturbed = [token async for token, _ in stream(cluster, "undisturbed", prompt, 1800)]
+    pause = await interrupt(cluster, signal.SIGTERM, prompt, 1800, after=40)
     assert pause.continuations == 1
     assert pause.recomputed_tokens <= ALLOWED_PAGES * 16
-    assert worst_shortfall(saved[1], prompt, pause.tokens) < TOKEN_TIE
+    parting(saved[1], {"prompt": prompt, "temperature": 0}, 0, undisturbed, pause.tokens)
