@@ -136,6 +136,14 @@ async def test_a_string_holds_no_raw_control_character_or_quote(matches, keyword
         assert not await matches(format, f'"a{character}x"')
 
 
+@pytest.mark.parametrize("keywords", [{}, {"pattern": "^.+$"}, {"pattern": r"^\S+$"}])
+async def test_a_bounded_string_holds_no_surrogate_which_would_decode_as_three(grammars, tokenizer, keywords):
+    format = json.dumps(schema({"type": "string", "maxLength": 2} | keywords))
+    for spelling, taken in (('"íŁ¿"', True), ('"íłĢ"', False)):  # the bytes of U+D7FF and of U+D800
+        state = await grammars.constraint(format, STOP)
+        assert all(map(state.accept, [*map(tokenizer.token_to_id, spelling), *STOP])) == taken
+
+
 async def test_a_string_with_only_a_least_length_takes_escapes(matches):
     format = schema({"type": "string", "minLength": 2})
     assert await matches(format, json.dumps('ab "c"\n'))

@@ -83,7 +83,8 @@ def _mended(native: Any, format: Any) -> Any:
     ebnf = re.sub(r"\\(?:x([0-9a-f]{2})|.)", lambda found: rf"\u00{found[1]}" if found[1] else found[0], ebnf)
     # None of these can be found inside a literal, where EBNF doubles the backslashes of JSON.
     ebnf = ebnf.replace(r"[ \n\r\t]*", "blank")
-    ebnf = ebnf.replace(r"[^\"\\\r\n]", r"[^\0-\u001f\"\\]")  # a string of bounded length took raw control characters
+    # A string of bounded length took raw control characters, and surrogates, each of which is decoded as three U+FFFD.
+    ebnf = ebnf.replace(r"[^\"\\\r\n]", r"[^\0-\u001f\"\\\ud800-\udfff]")
     ebnf = _AT_LEAST.sub(r'\g<0> | ("\\"" \1 "\\\\" basic_escape basic_string_sub)', ebnf)  # and no escapes
     return {"type": "grammar", "grammar": ebnf + _BLANK}
 

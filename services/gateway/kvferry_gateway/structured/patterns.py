@@ -28,7 +28,7 @@ _CATEGORIES: dict[str, Ranges] = {
     "SPACE": [(9, 13), (0x2000, 0x200A), *((c, c) for c in map(ord, " \xa0\u1680\u2028\u2029\u202f\u205f\u3000"))],
 }
 _LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
-_ESCAPED_IN_JSON = [(0, 31), (34, 34), (92, 92)]
+_ESCAPED_IN_JSON = [(0, 31), (34, 34), (92, 92), (0xD800, 0xDFFF)]  # a raw surrogate would be decoded as three U+FFFD
 _JAVASCRIPT = re.compile(r"\\u\{([0-9a-fA-F]{1,6})\}|\\.|\(\?<\w+>|\[\^\]", re.DOTALL)
 _NAMES = {"ASSERT": "lookaround", "ASSERT_NOT": "lookaround", "GROUPREF": "a backreference"}
 
