@@ -46,6 +46,8 @@ def merge_runs(targets: Iterable[int], sources: Iterable[int]) -> list[list[int]
 class Agent:
     def __init__(self, name: str, slab: Slab) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        # Otherwise connecting to one holder that drops packets blocks the thread, and so the reads from every other.
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
         self.read_seconds = 0.0
         self._slab = slab
         self._thread = ThreadPoolExecutor(1, "nixl")
