@@ -142,7 +142,9 @@ async def soak(server: Kvferry, minutes: float, rate: float) -> tuple[Counter[st
             server.get("/metrics")
             for process in server.processes():
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    sample = Sample(elapsed / 60, process.memory_info().rss / 2**20, process.num_fds())
+                    # Without the pages of files: the system takes idle ones back, which would hide a leak.
+                    memory = process.memory_info()
+                    sample = Sample(elapsed / 60, (memory.rss - memory.shared) / 2**20, process.num_fds())
                     samples[name_of(process)].append(sample)
     return outcomes, samples
 
