@@ -58,7 +58,9 @@ class Cluster:
         self._ending = []
         self._hosts = {}  # by worker id
         self._routes, self._log_read = {}, 0
-        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("KVFERRY_")} | {
+        # Tests that run workers in this process have confined UCX to loopback.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("KVFERRY_", "UCX_"))}
+        self._environment = inherited | {
             "KVFERRY_FLEET_SECRET": secrets.token_hex(16),
             "KVFERRY_REDIS_URL": f"redis://{network.addresses['redis']}:6379",
             "UCX_TLS": "tcp",  # as between machines; shared memory would cross every cut

@@ -76,6 +76,7 @@ def host_state():
 def test_a_second_llm_opens_no_port_changes_no_setting_and_frees_all_when_closed(llm, tiny_llama):
     prompt = prompt_of(20)
     first = llm.generate(prompt, **GREEDY)[0].outputs
+    gc.collect()  # or the NIXL agents of earlier tests could close their ports meanwhile
     state, threads = host_state(), set(threading.enumerate())
     with LLM(tiny_llama[0], **SMALL) as second:
         assert second.generate(prompt, **GREEDY)[0].outputs == first

@@ -72,6 +72,15 @@ async def spare(start_worker):
     return await start_worker("decode")
 
 
+async def test_a_request_with_every_sampling_option_outlives_its_worker(start_gateway, start_worker, decode):
+    gateway = await start_gateway(decode)
+    decode.instead = lambda request: decode.die() or []
+    asking = ask(gateway, logit_bias={"7": 1, "3": -1}, stop_token_ids=[9, 4], min_p=0.1, presence_penalty=1)
+    await until(lambda: decode.got(Generate))
+    await start_worker("decode", port=decode.port)
+    assert await tokens_of(asking) == undisturbed()
+
+
 async def test_every_choice_of_every_prompt_goes_on_with_its_logprobs_and_echo(start_gateway, decode, spare):
     gateway = await start_gateway(decode, spare)
     await load(gateway, spare)

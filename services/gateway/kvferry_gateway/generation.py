@@ -334,7 +334,8 @@ def _identity(
 ) -> object:
     """A retry draws a new seed, and a length that the client left open depends on the workers."""
     max_tokens = 0 if open_ended else sampling.max_tokens
-    return prompt, salt, msgspec.structs.replace(sampling, seed=0, max_tokens=max_tokens), captures
+    settings = msgspec.structs.replace(sampling, seed=0, max_tokens=max_tokens, logit_bias={})
+    return prompt, salt, settings, sorted(sampling.logit_bias.items()), captures  # msgspec cannot sort integer keys
 
 
 def _queue_seconds(worker: Worker) -> float:
