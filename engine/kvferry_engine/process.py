@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import gc
 import ipaddress
 import os
@@ -21,6 +22,7 @@ from kvferry_protocol.settings import WorkerSettings
 from kvferry_protocol.sockets import bind
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_M_ARENA_MAX = -8
 _SAVE_SECONDS = 3.0  # less than the launcher waits before it kills
 
 
@@ -30,6 +32,9 @@ def run_worker(settings: WorkerSettings, policy: Policy, listener: socket.socket
     SIGTERM drains the worker, however long that takes: the deadline belongs to whoever sent it. SIGINT, or a second
     signal, does not wait for requests.
     """
+    if sys.platform == "linux":
+        # Grammars are made on one thread and freed on another, and an arena for each would each grow to hold them all.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     configure_logging(policy.role, settings.log_level)
     for number in _STOP_SIGNALS:
         signal.signal(number, _exit)

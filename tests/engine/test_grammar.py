@@ -239,6 +239,16 @@ async def test_equal_grammars_compile_once_and_the_least_recent_is_dropped(make,
     assert compiled == [a, b, c, b]
 
 
+async def test_a_grammar_outlives_the_compiler_that_made_it(grammars, monkeypatch):
+    monkeypatch.setattr("kvferry_engine.grammar.compiler._RENEW_AFTER", 1)
+    before = allowed(await grammars.constraint(literal("older"), STOP))
+    old = grammars._compiler._native
+    assert allowed(await grammars.constraint(literal("newer"), STOP)) != before
+    assert grammars._compiler._native is not old
+    del old
+    assert allowed(await grammars.constraint(literal("older"), STOP)) == before
+
+
 async def test_an_ambiguous_grammar_is_given_up_on(grammars, tokenizer, monkeypatch):
     monkeypatch.setattr(constraint, "ALLOWANCE_SECONDS", 0.05)
     state = await grammars.constraint(json.dumps(AMBIGUOUS), STOP)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _DYING_SECONDS = 0.1  # a killed process closes its sockets a moment before it can be waited for
 _RULE_CACHE_BYTES = 2**26  # xgrammar's own cache, through which grammars share the masks of equal rules
+_RENEW_AFTER = 256  # grammars; that cache keeps a few kilobytes for each one for ever, whatever its limit
 
 
 class _SilenceError(GrammarError):
@@ -34,6 +35,8 @@ class Compiler:
         self._trials_lock = threading.Lock()
         self._closed = False
         self._native: xgrammar.GrammarCompiler | None = None
+        self._vocabulary: xgrammar.TokenizerInfo | None = None
+        self._compiles = 0
         self._native_lock = threading.Lock()
 
     def compile(self, grammar: str) -> xgrammar.CompiledGrammar:
@@ -55,12 +58,16 @@ class Compiler:
 
     def _native_compiler(self) -> xgrammar.GrammarCompiler:
         with self._native_lock:
-            if self._native is None:
-                question = self._ask("")
-                import xgrammar  # while the other process starts
+            question = self._ask("") if self._vocabulary is None else None
+            import xgrammar  # the first time, while the other process starts
 
-                vocabulary = xgrammar.TokenizerInfo.deserialize_json(_answer(question))
-                self._native = xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES)
+            if question:
+                self._vocabulary = xgrammar.TokenizerInfo.deserialize_json(_answer(question))
+            if self._native is None or self._compiles % _RENEW_AFTER == 0:
+                self._native = xgrammar.GrammarCompiler(
+                    self._vocabulary, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES
+                )
+            self._compiles += 1
             return self._native
 
     def _ask(self, question: str) -> socket.socket:
