@@ -1,9 +1,11 @@
-"""Schemas as users send them: made by pydantic, in the shapes that zod emits, and written by hand."""
+"""Schemas as users send them: made by pydantic, made by zod 4.7, more in the style of zod, and odd corners."""
 
 import datetime
 import enum
 import ipaddress
+import json
 import uuid
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import UUID4, AnyUrl, BaseModel, ConfigDict, Field, HttpUrl, TypeAdapter, create_model
@@ -111,7 +113,7 @@ DRAFT_2020 = {
     "recursive": closed(name=STRING, parts={"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
     "loose": {"type": "object", "properties": {"id": SAFE_INTEGER}, "required": ["id"], "additionalProperties": {}},
 }
-BY_HAND = {
+CORNERS = {
     "awkward literals": {
         "enum": ['a "quote"', "back\\slash", "line\nbreak\x01", "日本語 😀", r"[ \n\r\t]*", 0.1, {"a": [1]}]
     },
@@ -140,7 +142,8 @@ SCHEMAS = {
         f"zod 4 {name}": {"$schema": "https://json-schema.org/draft/2020-12/schema"} | s
         for name, s in DRAFT_2020.items()
     },
-    **BY_HAND,
+    **json.loads(Path(__file__).with_name("zod_schemas.json").read_bytes()),
+    **CORNERS,
 }
 # Each place in each repeat gets a mask of its own, which takes minutes in all.
 SLOW = closed(**{f"field{n}": {"type": "string", "pattern": f"^[^{n:03}]{{0,{60 + n % 60}}}{n}$"} for n in range(150)})
