@@ -227,6 +227,10 @@ class Engine:
             except GrammarError as error:
                 if not request.ended:
                     self._fail_grammar(request, str(error))
+            except TimeoutError:
+                if not request.ended:
+                    request.send(Failed(request.id, "busy", "the worker is busy compiling other grammars"))
+                    self.cancel(request)
         if not request.ended:
             request.send(Accepted(request.id))
             if request.tracks:

@@ -62,3 +62,11 @@ async def test_other_streams_go_on_while_a_grammar_compiles_or_is_refused(tiny_l
         assert (await client.finish(stream)).tokens == expected.tokens
         assert not slow.done()
         slow.cancel()
+
+
+async def test_a_grammar_that_waits_too_long_for_its_turn_finds_the_worker_busy(tiny_llama, monkeypatch):
+    monkeypatch.setattr("kvferry_engine.grammar.cache.WAIT_SECONDS", 0)
+    async with worker(tiny_llama[0]) as client:
+        with pytest.raises(Refused, match="busy"):
+            await client.generate(prompt_of(4), 5, grammar=grammar({"type": "boolean"}), stop_token_ids=STOP)
+        await client.settle()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvferry_engine.grammar.compiler import Compiler
-from kvferry_engine.grammar.constraint import Compiled, Constraint, GrammarError
+from kvferry_engine.grammar.constraint import Compiled, Constraint
 from kvferry_engine.grammar.trial import CPU_SECONDS
 
 CACHE_BYTES = 2**27
@@ -39,6 +39,7 @@ class Grammars:
         self._threads = ThreadPoolExecutor(COMPILES_AT_ONCE, "grammars")
 
     async def constraint(self, grammar: str, stop_token_ids: frozenset[int]) -> Constraint:
+        """Raises `GrammarError`, or `TimeoutError` if other grammars kept it from its turn."""
         if grammar in self._cache:
             self._cache.move_to_end(grammar)
             return Constraint(self._cache[grammar][0], stop_token_ids)
@@ -51,8 +52,6 @@ class Grammars:
         try:
             async with asyncio.timeout(WAIT_SECONDS):
                 compiled, _ = await asyncio.shield(job.done)
-        except TimeoutError:
-            raise GrammarError("the worker is busy compiling other grammars; try again") from None
         finally:
             job.waiters -= 1
             if not job.waiters:

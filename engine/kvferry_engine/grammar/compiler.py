@@ -63,6 +63,7 @@ class Compiler:
 
             if question:
                 self._vocabulary = xgrammar.TokenizerInfo.deserialize_json(_answer(question))
+            assert self._vocabulary is not None
             if self._native is None or self._compiles % _RENEW_AFTER == 0:
                 self._native = xgrammar.GrammarCompiler(
                     self._vocabulary, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES
