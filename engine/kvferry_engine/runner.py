@@ -276,4 +276,6 @@ class Runner:
         # The largest graph comes first, so that the others fit in its memory. A CPU can record as it goes.
         for rows in sorted(sizes, reverse=True) if self._device.place.type == "cuda" else [1]:
             seconds(rows, 0)
-        return Pace(self._timed_chunk, seconds(0, self._timed_chunk), seconds(min(sizes), 0))
+        # Other processes are starting too, and can only make a step slower.
+        step_seconds = min(seconds(min(sizes), 0) for _ in range(3))
+        return Pace(self._timed_chunk, seconds(0, self._timed_chunk), step_seconds)

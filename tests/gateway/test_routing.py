@@ -57,6 +57,14 @@ class Fleet:
             booking.member.release(booking)
 
 
+def test_a_prefill_worker_that_was_slow_at_start_up_is_tried_before_it_is_believed():
+    fleet = Fleet("p0 d0")
+    fleet.report("p0", prompt_tokens_per_second=60, step_seconds=2)
+    assert fleet.route(PREFIX) == ("d0", "p0", None)
+    fleet.report("p0", prompt_tokens_computed=2048)
+    assert fleet.route(PREFIX) == ("d0", None, None)
+
+
 def test_a_cached_prefix_outweighs_a_little_load_and_is_fetched_away_from_much():
     fleet = Fleet("d0 d1")
     fleet.hold("d0", PREFIX)

@@ -38,7 +38,7 @@ _BROKEN_FAILURES, _BROKEN_STATUSES, _BROKEN_BYTE_SECONDS = 3, 30, 1.0
 _TOKENS_PER_SECOND, _STEP_SECONDS, _SEATS, _CAPACITY_PAGES = 1000.0, 0.02, 256, 2**16
 
 _FIELDS = np.dtype(
-    [(name, bool) for name in ("decodes", "transfers", "listed", "draining", "quiet", "proven")]
+    [(name, bool) for name in ("decodes", "transfers", "listed", "draining", "quiet", "tried", "proven")]
     + [(name, np.int64) for name in ("seed", "max_model_len", "seats", "queued_tokens", "requests", "turn")]
     + [("measured", float, 4)],  # seconds for a token, a step, a peer's byte and a disk's byte
     align=True,
@@ -106,6 +106,7 @@ class Member:
         self.set(
             "measured", (token, status.step_seconds or _STEP_SECONDS, _BROKEN_BYTE_SECONDS if broken else peer, disk)
         )
+        self.set("tried", status.prompt_tokens_computed > 0)
         self.set("proven", status.prompt_tokens_computed >= _PROOF_TOKENS)
         self._router.rates = None
 
@@ -311,6 +312,11 @@ class Router:
                     median = np.sqrt(ranked[:, last // 2, None] * ranked[:, -(-last // 2), None])
                     differs = self.table["proven"][role] & ((own > median * _ALIKE) | (own < median / _ALIKE))
                     self.rates[:2, role] = np.where(differs, own, median)
+            # A slow sample at start-up must not keep prefill from the first prompt, which would correct it.
+            decodes = self.table["decodes"]
+            if decodes.any() and not self.table["tried"][~decodes].any():
+                best = self.rates[:2, decodes].min(axis=1, keepdims=True)
+                self.rates[:2, ~decodes] = np.minimum(self.rates[:2, ~decodes], best)
         return self.rates
 
     def _mean_page_bytes(self, pages: int) -> float:
