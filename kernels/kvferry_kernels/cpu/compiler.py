@@ -8,6 +8,7 @@ misses changes in the modules that a function calls.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import logging
@@ -54,6 +55,7 @@ if CPU_FEATURES is None:
     CPU_FEATURES = llvm.get_host_cpu_features().flatten()
 
 _loading = threading.Lock()
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
 
 
 class Routine:
@@ -77,6 +79,10 @@ class Routine:
             with _loading:
                 self._addresses[dtype] = _load(self.function, signature)
         return self._addresses[dtype]
+
+    def entry(self) -> Callable[..., None]:
+        """A call of `(packed arguments, task, workspace)` that releases the GIL. For routines with no `Stored`."""
+        return _Entry(self.address(torch.float32))
 
 
 def _hints(annotated: Any) -> list[Any]:

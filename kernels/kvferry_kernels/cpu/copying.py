@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -13,8 +11,6 @@ from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Longs, Routine
 from kvferry_kernels.cpu.intrinsics import instruction
-
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
 
 
 @instruction(types.none, types.int64, types.int64, types.int64)
@@ -36,4 +32,4 @@ def copy_rows(buffers: Tensor, dst_indices: Tensor, src_indices: Tensor, row_byt
     """`buffers` is contiguous int64 `[count, 4]`: the address and stride of a destination, then of its source."""
     dsts, srcs = (indices.long().contiguous() for indices in (dst_indices, src_indices))
     packed = _copy_rows.arguments.pack(buffers.data_ptr(), len(buffers), dsts.data_ptr(), srcs.data_ptr(), row_bytes)
-    _Entry(_copy_rows.address(torch.float32))(packed, len(dsts), None)
+    _copy_rows.entry()(packed, len(dsts), None)

@@ -14,8 +14,6 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-
 from kvferry_kernels.cpu.compiler import Floats, Longs, Routine, native
 from kvferry_kernels.cpu.cores import NO_SLOT, CoreTable, share
 from kvferry_kernels.cpu.intrinsics import (
@@ -47,8 +45,6 @@ _YIELD_NS = 300_000  # and after this long it sleeps, so that the thread it wait
 _NAP_US = 50
 _REVIEW_NS = 100_000  # how often a thread looks at the core table
 _BENCHED_US = 1_000  # likewise, while its core is another worker's
-
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
 
 
 class _Shared(NamedTuple):
@@ -119,7 +115,7 @@ class Team:
     def __init__(self, cores: int, table: CoreTable) -> None:
         self._table = table
         self._lock = threading.Lock()
-        self._entry = _Entry(_take_part.address(torch.float32))
+        self._entry = _take_part.entry()
         arena = Arena()
         board = arena.take(8 * _BOARD_WORDS)
         workspaces = [arena.take(4 * WORKSPACE_FLOATS) for _ in range(cores)]
