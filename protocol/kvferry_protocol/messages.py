@@ -31,7 +31,6 @@ ROWS_BYTES = 2**22  # the most in one `Rows`, unless a single row is larger
 UNTAKEN_BYTES = 2**25  # a request is paused while more of its rows than this have not been `Taken`
 MAX_LEASE_PAGES = 2**14
 MAX_LOGPROBS = 20
-MAX_TEMPERATURE = 100
 MAX_GRAMMAR_CHARACTERS = 2**20
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -52,6 +51,8 @@ class Message(msgspec.Struct, tag=True):
     pass
 
 
+Temperature = Annotated[float, msgspec.Meta(ge=0, le=100)]
+RepetitionPenalty = Annotated[float, msgspec.Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
 Bias = Annotated[float, msgspec.Meta(ge=-100, le=100)]
 Alternatives = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]
@@ -62,13 +63,13 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 
     max_tokens: Annotated[int, msgspec.Meta(ge=1)]
     seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
-    temperature: Annotated[float, msgspec.Meta(ge=0, le=MAX_TEMPERATURE)] = 1.0  # 0 is greedy
+    temperature: Temperature = 1.0  # 0 is greedy
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     top_k: Count = 0  # 0 keeps every token
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
     stop_token_ids: frozenset[Count] = frozenset()  # the token that stops a request is sent too
     min_tokens: Count = 0  # of the whole answer, before which a stop token comes only if the grammar allows no other
-    repetition_penalty: Annotated[float, msgspec.Meta(ge=0.01, le=100)] = 1.0  # on tokens of the prompt and the answer
+    repetition_penalty: RepetitionPenalty = 1.0  # on tokens of the prompt and the answer
     presence_penalty: Penalty = 0.0  # these two count the answer alone
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[Count, Bias] = {}

@@ -21,7 +21,7 @@ from kvferry_gateway.formats import ToolFields, Turn
 from kvferry_gateway.model_text import ModelText
 from kvferry_gateway.structured import Format, Structured
 from kvferry_gateway.unsupported import IN_CHAT, IN_COMPLETIONS, Unsupported, refuse, unsupported
-from kvferry_protocol.messages import Alternatives, Bias, CaptureKind, Count, Penalty
+from kvferry_protocol.messages import Alternatives, Bias, CaptureKind, Count, Penalty, RepetitionPenalty, Temperature
 
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 256
@@ -64,12 +64,12 @@ class Body(Structured, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     max_completion_tokens: Positive | None = None
     min_tokens: Count = 0
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    temperature: Temperature | None = None
     do_sample: bool | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] = msgspec.field(default_factory=dict)
