@@ -87,6 +87,7 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     captures = shapes.enabled(settings, model.capture_shapes, layout)
     capture_rows = shapes.step_rows(captures, limits.seats + SHORT_EXTENSION, limits.tokens)
     capture_bytes = capture_rows * sum(capture.row_bytes for capture in captures)
+    capture_blocks = sum(shapes.page_blocks(captures, layout))
     for kind in shapes.KINDS:
         if getattr(settings, f"enable_return_{kind}") and kind not in model.capture_shapes:
             log.warning("this model has no %s, so requests for them will be refused", kind)
@@ -94,10 +95,7 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     def size(table_bytes: int) -> Sizes:
         # Each step in flight has a copy of its captures on the host.
         on_device, on_host = activation_bytes + capture_bytes + table_bytes, STEPS_IN_FLIGHT * capture_bytes
-        memory, capture_blocks = (
-            measure_memory(settings, device, on_device, on_host),
-            sum(shapes.page_blocks(captures, layout)),
-        )
+        memory = measure_memory(settings, device, on_device, on_host)
         return size_caches(settings, layout, memory, limits.tokens, config.max_position_embeddings, capture_blocks)
 
     sizes = size(4 * layout.lanes * limits.seats * -(-size(0).max_model_len // layout.page_size))
