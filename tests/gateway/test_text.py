@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 from kvferry_gateway.detokenizer import Detokenizer, Piece
 from kvferry_gateway.errors import ApiError
 from kvferry_gateway.logprobs import Spellings
-from kvferry_gateway.model_text import ModelText
+from kvferry_gateway.model_text import GenerationConfig, ModelText, _read_config
 from kvferry_gateway.requests import ChatBody, Prompt, parse
 from kvferry_gateway.sampling import first_sampling
 from kvferry_protocol.errors import SetupError
@@ -213,3 +213,9 @@ def test_a_model_without_a_tokenizer_fails_at_start(folder):
     (folder / "tokenizer.json").unlink()
     with pytest.raises(SetupError, match="tokenizer"):
         ModelText(folder)
+
+
+def test_a_default_temperature_that_no_worker_takes_stops_start_up(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"temperature": 101}')
+    with pytest.raises(SetupError, match="temperature"):
+        _read_config(tmp_path / "generation_config.json", GenerationConfig)

@@ -19,6 +19,7 @@ from kvferry_gateway.formats import Dialect
 from kvferry_gateway.logprobs import Spellings
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
+from kvferry_protocol.messages import RepetitionPenalty, Temperature
 
 # A template's variables are passed among these arguments, of which one replaces the template itself.
 _NOT_VARIABLES = frozenset(
@@ -40,11 +41,11 @@ class _ModelConfig(_EndTokens):
 
 class GenerationConfig(_EndTokens):
     do_sample: bool = True
-    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    temperature: Temperature = 1.0
     top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
     top_k: int = 0
     max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    repetition_penalty: Annotated[float, msgspec.Meta(ge=0.01, le=100)] = 1.0
+    repetition_penalty: RepetitionPenalty = 1.0
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
 
 
