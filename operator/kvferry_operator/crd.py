@@ -10,7 +10,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from kvferry_operator.owner import LONGEST_NAME
-from kvferry_operator.spec import GROUP, KIND, PLURAL, VERSION, Manifest, Spec, Status
+from kvferry_operator.report import Status
+from kvferry_operator.spec import GROUP, KIND, PLURAL, VERSION, Manifest, Spec
 from kvferry_protocol.sizes import _SIZE, parse_size
 
 _COLUMNS = [
@@ -82,7 +83,14 @@ def definition() -> Manifest:
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": ".spec.decode.replicas",
+                "statusReplicasPath": ".status.decode.replicas",
+                "labelSelectorPath": ".status.selector",
+            },
+        },
         "additionalPrinterColumns": [{"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS],
         "schema": {"openAPIV3Schema": schema},
     }

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 
 API_KEY = "api-key"
+OPERATOR_KEY = "operator-key"
 FLEET_SECRET = "fleet-secret"
 REDIS_PASSWORD = "redis-password"
 
@@ -20,7 +21,7 @@ def complete(stored: Credentials) -> Credentials:
         name: stored[name]
         if base64.b64decode(stored.get(name, "")).strip()
         else base64.b64encode(secrets.token_hex(32).encode()).decode()
-        for name in (API_KEY, FLEET_SECRET, REDIS_PASSWORD)
+        for name in (API_KEY, OPERATOR_KEY, FLEET_SECRET, REDIS_PASSWORD)
     }
 
 

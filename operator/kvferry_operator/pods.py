@@ -38,6 +38,7 @@ class Fleet:
     spec: Spec
     credentials: Credentials
     operator: OperatorSettings
+    model_commit: str | None = None  # what the hub revision resolved to
 
 
 def gateway_pod(fleet: Fleet) -> Manifest:
@@ -158,7 +159,7 @@ def _process_env(fleet: Fleet, settings: Mapping[str, object]) -> list[Manifest]
     model = fleet.spec.model
     settings = {
         "model": str(_MODEL_MOUNT / (model.path or "").lstrip("/")) if model.volume else model.name,
-        "revision": model.revision,
+        "revision": fleet.model_commit or model.revision,
         "host": "0.0.0.0",
         "log_level": fleet.spec.log_level,
         **settings,

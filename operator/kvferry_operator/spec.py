@@ -1,4 +1,4 @@
-"""The InferenceService resource: what users write, and what the operator reports back.
+"""The InferenceService resource: what users write.
 
 Stored objects must keep working, so a field is never renamed and a limit is only ever loosened. Engine settings and
 replica counts have no default in the stored object, since leaving them out means something.
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
-from kvferry_protocol.settings import ApiSettings, EngineSettings
+from kvferry_protocol.settings import ApiSettings, EngineSettings, Size
 
 GROUP = "serving.kvferry.dev"
 VERSION = "v1alpha1"
@@ -23,6 +23,7 @@ Manifest = dict[str, Any]
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 DnsName = Annotated[str, Field(max_length=253, pattern=rf"^{_LABEL}(\.{_LABEL})*$")]
+Hostname = Annotated[str, Field(max_length=253, pattern=rf"^(\*\.)?{_LABEL}(\.{_LABEL})*$")]
 Quantity = Annotated[
     int | str,
     WithJsonSchema(
@@ -33,6 +34,8 @@ Quantity = Annotated[
         }
     ),
 ]
+VolumeSource = Annotated[dict[str, Any], Field(min_length=1, max_length=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 def _rules(*rules: tuple[str, str]) -> ConfigDict:
@@ -62,11 +65,20 @@ class TokenRef(SecretRef):
     key: str = Field("token", min_length=1, description="The key in that Secret.")
 
 
+class UrlRef(SecretRef):
+    key: str = Field("url", min_length=1, description="The key in that Secret.")
+
+
+class TenantsRef(SecretRef):
+    key: str = Field("tenants.yaml", min_length=1, description="The key in that Secret.")
+
+
 class Model(Part):
     model_config = _rules(
         ("!has(self.path) || has(self.volume)", "path is a folder inside volume, so volume must be set"),
         ("!has(self.revision) || !has(self.volume)", "revision applies to the hub, so it cannot go with volume"),
         ("!has(self.path) || !self.path.matches('(^|/)[.][.](/|$)')", "path must stay inside the volume"),
+        ("!has(self.cache) || !has(self.volume)", "cache holds hub downloads, so it cannot go with volume"),
     )
 
     name: str = Field(
@@ -74,10 +86,13 @@ class Model(Part):
     )
     revision: str | None = Field(None, min_length=1, description="The hub branch, tag or commit to load.")
     token_secret_ref: TokenRef | None = Field(None, description="A hub token, for gated and private models.")
-    volume: dict[str, Any] | None = Field(
+    cache: VolumeSource | None = Field(
         None,
-        min_length=1,
-        max_length=1,
+        description="A writable volume into which one pod downloads the model for all: one source as in a pod's "
+        "volumes, such as {persistentVolumeClaim: {claimName: hub-cache}}. Default: each pod downloads its own copy.",
+    )
+    volume: VolumeSource | None = Field(
+        None,
         description="A volume that holds the model, in place of the hub: one source as in a pod's volumes, such as "
         "{persistentVolumeClaim: {claimName: weights}}. It is mounted read-only in gateways and workers.",
     )
@@ -93,10 +108,37 @@ class Resources(Part):
 
 class Pods(Part):
     resources: Resources | None = Field(None, description="CPU and memory of each pod. Default: small requests.")
+    pod_template: dict[str, Any] | None = Field(
+        None,
+        description="The metadata and spec of a pod, merged over the operator's as by kubectl patch: containers, env "
+        "and volumes merge by name. The container is named after its component: gateway, prefill, decode or redis.",
+    )
+
+
+class Redis(Pods):
+    model_config = _rules(
+        (
+            "!has(self.urlSecretRef) || !(has(self.resources) || has(self.podTemplate))",
+            "urlSecretRef names an outside Redis, so resources and podTemplate have no pod to apply to",
+        )
+    )
+
+    url_secret_ref: UrlRef | None = Field(
+        None, description="The redis:// or rediss:// URL of an outside Redis. Default: the operator runs one."
+    )
 
 
 class Gateway(Pods):
     replicas: int = Field(2, ge=1, description="How many gateways.")
+
+
+class DiskCache(Part):
+    size: Size = Field(description="Disk for each worker, such as 100Gi.")
+    volume: VolumeSource | None = Field(
+        None,
+        description="Where the pages are kept: one source as in a pod's volumes. With a persistent one they outlive "
+        "the pod. Default: an emptyDir.",
+    )
 
 
 class Workers(Pods):
@@ -105,17 +147,49 @@ class Workers(Pods):
             "!has(self.resources) || !has(self.resources.limits) "
             "|| !((has(self.gpuResource) ? self.gpuResource : 'nvidia.com/gpu') in self.resources.limits)",
             "ask for GPUs with gpus, not in resources.limits",
-        )
+        ),
+        ("!has(self.replicas) || !has(self.maxReplicas)", "set replicas for a fixed count or maxReplicas, not both"),
+        ("!has(self.minReplicas) || has(self.maxReplicas)", "minReplicas needs maxReplicas"),
+        (
+            "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas",
+            "minReplicas must not exceed maxReplicas",
+        ),
     )
 
     replicas: int | None = Field(
         None, ge=0, description="How many workers. Default: one, or whatever else scales the role's Deployment."
     )
+    min_replicas: int = Field(1, ge=0, description="The fewest workers that the autoscaler keeps; 0 scales to zero.")
+    max_replicas: int | None = Field(
+        None, ge=1, description="The most workers that the autoscaler starts. Setting it turns the autoscaler on."
+    )
     gpus: int = Field(0, ge=0, le=1, description="GPUs for each worker.")
     gpu_resource: str = Field(
-        "nvidia.com/gpu", min_length=1, max_length=317, description="The name under which nodes offer GPUs."
+        "nvidia.com/gpu",
+        min_length=1,
+        max_length=317,
+        description="The name under which nodes offer GPUs, such as amd.com/gpu.",
     )
     engine: Engine = Field(Engine(), description="Settings for this role, which win over spec.engine.")
+    disk_cache: DiskCache | None = Field(None, description="A tier of KV cache on disk, below host memory.")
+
+
+class Autoscaling(Part):
+    first_token_seconds: Seconds = Field(2, description="The target for the time to an answer's first token.")
+    inter_token_seconds: Seconds = Field(0.1, description="The target for the time between its tokens.")
+    idle_seconds: Seconds = Field(900, description="How long without a request before a role scales to zero.")
+    startup_seconds: Seconds | None = Field(
+        None, description="How long a new worker takes to become ready. Default: as measured."
+    )
+
+
+class Rdma(Part):
+    resource: str = Field(
+        min_length=1,
+        max_length=317,
+        description="The name under which nodes offer RDMA devices, such as rdma/hca_shared_devices_a.",
+    )
+    count: int = Field(1, ge=1, description="How many of them each worker asks for.")
 
 
 class Ingress(Part):
@@ -125,26 +199,45 @@ class Ingress(Part):
     annotations: dict[str, str] = Field({}, description="Annotations for the Ingress, which win over the operator's.")
 
 
+class ParentRef(Part):
+    name: DnsName = Field(description="The name of a Gateway.")
+    namespace: DnsName | None = Field(None, description="Its namespace. Default: the service's.")
+    section_name: DnsName | None = Field(None, description="One of its listeners. Default: all that admit the route.")
+    port: int | None = Field(None, ge=1, le=65535, description="The port of the listeners to attach to.")
+
+
+class HttpRoute(Part):
+    parent_refs: list[ParentRef] = Field(min_length=1, max_length=32, description="The Gateways to attach to.")
+    hostnames: list[Hostname] = Field(
+        [], max_length=16, description="The host names at which clients reach the service. Default: the listeners'."
+    )
+    scheme: Literal["http", "https"] = Field("http", description="What the listeners speak, for status.url.")
+    annotations: dict[str, str] = Field({}, description="Annotations for the HTTPRoute.")
+
+
 class NetworkPolicy(Part):
     enabled: bool = Field(True, description="Let only this service's pods reach its workers and its Redis.")
 
 
 class Spec(Part):
-    model_config = _rules(
-        (
-            "!has(self.decode) || !has(self.decode.replicas) || self.decode.replicas > 0",
-            "decode.replicas must be at least 1, since only decode workers answer requests",
-        )
-    )
-
     model: Model = Field(description="The model to serve.")
     engine: Engine = Field(Engine(), description="How workers of both roles run the model.")
     api: Api = Field(Api(), description="How the gateways present the model.")
     prefill: Workers = Field(Workers(), description="The workers that compute prompts. With none, decode does so.")
     decode: Workers = Field(Workers(), description="The workers that generate tokens.")
     gateway: Gateway = Field(Gateway(), description="The pods that serve the API and route requests.")
-    redis: Pods = Field(Pods(), description="The Redis in which workers publish the pages they hold.")
+    autoscaling: Autoscaling = Field(Autoscaling(), description="The targets for roles that set maxReplicas.")
+    rdma: Rdma | None = Field(
+        None,
+        description="Carry KV over RDMA. Workers then get the IPC_LOCK capability, which only the privileged Pod "
+        "Security level allows. Default: TCP.",
+    )
+    redis: Redis = Field(Redis(), description="The Redis in which workers publish the pages they hold.")
     ingress: Ingress | None = Field(None, description="An Ingress for the API. Default: only a Service.")
+    http_route: HttpRoute | None = Field(None, description="A Gateway API HTTPRoute for the API.")
+    tenants_secret_ref: TenantsRef | None = Field(
+        None, description="A file of named tenants and their keys. Default: one key, generated into NAME-keys."
+    )
     network_policy: NetworkPolicy = Field(NetworkPolicy(), description="Who may connect to the pods.")
     image: str | None = Field(None, min_length=1, description="The kvferry image. Default: the operator's.")
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = Field(
@@ -152,36 +245,3 @@ class Spec(Part):
     )
     image_pull_secrets: list[SecretRef] = Field([], description="Credentials for the image's registry.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
-
-
-class Report(Part):
-    model_config = ConfigDict(validate_by_name=True)
-
-
-class Condition(Report):
-    type: str = Field(description="Ready: all runs as the spec says. Available: requests can be answered.")
-    status: Literal["True", "False"] = Field(description="Whether the condition holds.")
-    reason: str = Field(description="The cause, in one word.")
-    message: str = Field(description="The cause, in full.")
-    observed_generation: int = Field(description="The generation of the spec that the condition is about.")
-    last_transition_time: str = Field(description="When the status last changed.")
-
-
-class Replicas(Report):
-    replicas: int = Field(description="How many pods are wanted.")
-    ready_replicas: int = Field(description="How many are ready.")
-
-
-class Status(Report):
-    observed_generation: int | None = Field(None, description="The generation of the spec last acted on.")
-    conditions: list[Condition] = Field(
-        [],
-        description="The state of the service.",
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
-    )
-    url: str | None = Field(None, description="Where clients reach the service.")
-    api_key_secret: str | None = Field(None, description="The Secret whose api-key entry clients must present.")
-    gateway: Replicas | None = Field(None, description="The gateway pods.")
-    prefill: Replicas | None = Field(None, description="The prefill pods.")
-    decode: Replicas | None = Field(None, description="The decode pods.")
-    redis: Replicas | None = Field(None, description="The Redis pod.")

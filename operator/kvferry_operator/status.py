@@ -10,7 +10,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from kvferry_operator.owner import COMPONENT
-from kvferry_operator.spec import Condition, Manifest, Replicas, Status
+from kvferry_operator.report import Condition, Replicas, Status
+from kvferry_operator.spec import Manifest
 
 _ORDER = ("decode", "prefill", "redis", "gateway")  # Gateways come last, since they wait for workers.
 _IMAGE_FAULTS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}

@@ -18,6 +18,10 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.decode.replicas
+        statusReplicasPath: .status.decode.replicas
+        labelSelectorPath: .status.selector
     additionalPrinterColumns:
     - name: Ready
       type: string
@@ -72,6 +76,14 @@ spec:
                     - name
                     type: object
                     description: A hub token, for gated and private models.
+                  cache:
+                    description: 'A writable volume into which one pod downloads the model for all: one source as in a pod''s
+                      volumes, such as {persistentVolumeClaim: {claimName: hub-cache}}. Default: each pod downloads its own
+                      copy.'
+                    maxProperties: 1
+                    minProperties: 1
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   volume:
                     description: 'A volume that holds the model, in place of the hub: one source as in a pod''s volumes, such
                       as {persistentVolumeClaim: {claimName: weights}}. It is mounted read-only in gateways and workers.'
@@ -93,6 +105,8 @@ spec:
                   rule: '!has(self.revision) || !has(self.volume)'
                 - message: path must stay inside the volume
                   rule: '!has(self.path) || !self.path.matches(''(^|/)[.][.](/|$)'')'
+                - message: cache holds hub downloads, so it cannot go with volume
+                  rule: '!has(self.cache) || !has(self.volume)'
                 description: The model to serve.
               engine:
                 properties:
@@ -251,9 +265,23 @@ spec:
                           x-kubernetes-int-or-string: true
                     type: object
                     description: 'CPU and memory of each pod. Default: small requests.'
+                  podTemplate:
+                    description: 'The metadata and spec of a pod, merged over the operator''s as by kubectl patch: containers,
+                      env and volumes merge by name. The container is named after its component: gateway, prefill, decode
+                      or redis.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   replicas:
                     description: 'How many workers. Default: one, or whatever else scales the role''s Deployment.'
                     minimum: 0
+                    type: integer
+                  minReplicas:
+                    description: 'The fewest workers that the autoscaler keeps; 0 scales to zero. Default: 1.'
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    description: The most workers that the autoscaler starts. Setting it turns the autoscaler on.
+                    minimum: 1
                     type: integer
                   gpus:
                     description: 'GPUs for each worker. Default: 0.'
@@ -261,7 +289,7 @@ spec:
                     minimum: 0
                     type: integer
                   gpuResource:
-                    description: 'The name under which nodes offer GPUs. Default: "nvidia.com/gpu".'
+                    description: 'The name under which nodes offer GPUs, such as amd.com/gpu. Default: "nvidia.com/gpu".'
                     maxLength: 317
                     minLength: 1
                     type: string
@@ -352,11 +380,36 @@ spec:
                         type: boolean
                     type: object
                     description: Settings for this role, which win over spec.engine.
+                  diskCache:
+                    properties:
+                      size:
+                        description: Disk for each worker, such as 100Gi.
+                        pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
+                        x-kubernetes-int-or-string: true
+                        minimum: 0
+                        exclusiveMinimum: true
+                      volume:
+                        description: 'Where the pages are kept: one source as in a pod''s volumes. With a persistent one they
+                          outlive the pod. Default: an emptyDir.'
+                        maxProperties: 1
+                        minProperties: 1
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - size
+                    type: object
+                    description: A tier of KV cache on disk, below host memory.
                 type: object
                 x-kubernetes-validations:
                 - message: ask for GPUs with gpus, not in resources.limits
                   rule: '!has(self.resources) || !has(self.resources.limits) || !((has(self.gpuResource) ? self.gpuResource
                     : ''nvidia.com/gpu'') in self.resources.limits)'
+                - message: set replicas for a fixed count or maxReplicas, not both
+                  rule: '!has(self.replicas) || !has(self.maxReplicas)'
+                - message: minReplicas needs maxReplicas
+                  rule: '!has(self.minReplicas) || has(self.maxReplicas)'
+                - message: minReplicas must not exceed maxReplicas
+                  rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
                 description: The workers that compute prompts. With none, decode does so.
               decode:
                 properties:
@@ -378,9 +431,23 @@ spec:
                           x-kubernetes-int-or-string: true
                     type: object
                     description: 'CPU and memory of each pod. Default: small requests.'
+                  podTemplate:
+                    description: 'The metadata and spec of a pod, merged over the operator''s as by kubectl patch: containers,
+                      env and volumes merge by name. The container is named after its component: gateway, prefill, decode
+                      or redis.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   replicas:
                     description: 'How many workers. Default: one, or whatever else scales the role''s Deployment.'
                     minimum: 0
+                    type: integer
+                  minReplicas:
+                    description: 'The fewest workers that the autoscaler keeps; 0 scales to zero. Default: 1.'
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    description: The most workers that the autoscaler starts. Setting it turns the autoscaler on.
+                    minimum: 1
                     type: integer
                   gpus:
                     description: 'GPUs for each worker. Default: 0.'
@@ -388,7 +455,7 @@ spec:
                     minimum: 0
                     type: integer
                   gpuResource:
-                    description: 'The name under which nodes offer GPUs. Default: "nvidia.com/gpu".'
+                    description: 'The name under which nodes offer GPUs, such as amd.com/gpu. Default: "nvidia.com/gpu".'
                     maxLength: 317
                     minLength: 1
                     type: string
@@ -479,11 +546,36 @@ spec:
                         type: boolean
                     type: object
                     description: Settings for this role, which win over spec.engine.
+                  diskCache:
+                    properties:
+                      size:
+                        description: Disk for each worker, such as 100Gi.
+                        pattern: ^\s*(?i:(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?)\s*$
+                        x-kubernetes-int-or-string: true
+                        minimum: 0
+                        exclusiveMinimum: true
+                      volume:
+                        description: 'Where the pages are kept: one source as in a pod''s volumes. With a persistent one they
+                          outlive the pod. Default: an emptyDir.'
+                        maxProperties: 1
+                        minProperties: 1
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - size
+                    type: object
+                    description: A tier of KV cache on disk, below host memory.
                 type: object
                 x-kubernetes-validations:
                 - message: ask for GPUs with gpus, not in resources.limits
                   rule: '!has(self.resources) || !has(self.resources.limits) || !((has(self.gpuResource) ? self.gpuResource
                     : ''nvidia.com/gpu'') in self.resources.limits)'
+                - message: set replicas for a fixed count or maxReplicas, not both
+                  rule: '!has(self.replicas) || !has(self.maxReplicas)'
+                - message: minReplicas needs maxReplicas
+                  rule: '!has(self.minReplicas) || has(self.maxReplicas)'
+                - message: minReplicas must not exceed maxReplicas
+                  rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
                 description: The workers that generate tokens.
               gateway:
                 properties:
@@ -505,12 +597,58 @@ spec:
                           x-kubernetes-int-or-string: true
                     type: object
                     description: 'CPU and memory of each pod. Default: small requests.'
+                  podTemplate:
+                    description: 'The metadata and spec of a pod, merged over the operator''s as by kubectl patch: containers,
+                      env and volumes merge by name. The container is named after its component: gateway, prefill, decode
+                      or redis.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   replicas:
                     description: 'How many gateways. Default: 2.'
                     minimum: 1
                     type: integer
                 type: object
                 description: The pods that serve the API and route requests.
+              autoscaling:
+                properties:
+                  firstTokenSeconds:
+                    description: 'The target for the time to an answer''s first token. Default: 2.'
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  interTokenSeconds:
+                    description: 'The target for the time between its tokens. Default: 0.1.'
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  idleSeconds:
+                    description: 'How long without a request before a role scales to zero. Default: 900.'
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  startupSeconds:
+                    description: 'How long a new worker takes to become ready. Default: as measured.'
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                type: object
+                description: The targets for roles that set maxReplicas.
+              rdma:
+                properties:
+                  resource:
+                    description: The name under which nodes offer RDMA devices, such as rdma/hca_shared_devices_a.
+                    maxLength: 317
+                    minLength: 1
+                    type: string
+                  count:
+                    description: 'How many of them each worker asks for. Default: 1.'
+                    minimum: 1
+                    type: integer
+                required:
+                - resource
+                type: object
+                description: 'Carry KV over RDMA. Workers then get the IPC_LOCK capability, which only the privileged Pod
+                  Security level allows. Default: TCP.'
               redis:
                 properties:
                   resources:
@@ -531,7 +669,31 @@ spec:
                           x-kubernetes-int-or-string: true
                     type: object
                     description: 'CPU and memory of each pod. Default: small requests.'
+                  podTemplate:
+                    description: 'The metadata and spec of a pod, merged over the operator''s as by kubectl patch: containers,
+                      env and volumes merge by name. The container is named after its component: gateway, prefill, decode
+                      or redis.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  urlSecretRef:
+                    properties:
+                      name:
+                        description: The name of a Secret in the service's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      key:
+                        description: 'The key in that Secret. Default: "url".'
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: 'The redis:// or rediss:// URL of an outside Redis. Default: the operator runs one.'
                 type: object
+                x-kubernetes-validations:
+                - message: urlSecretRef names an outside Redis, so resources and podTemplate have no pod to apply to
+                  rule: '!has(self.urlSecretRef) || !(has(self.resources) || has(self.podTemplate))'
                 description: The Redis in which workers publish the pages they hold.
               ingress:
                 properties:
@@ -565,6 +727,76 @@ spec:
                 - host
                 type: object
                 description: 'An Ingress for the API. Default: only a Service.'
+              httpRoute:
+                properties:
+                  parentRefs:
+                    description: The Gateways to attach to.
+                    items:
+                      properties:
+                        name:
+                          description: The name of a Gateway.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        namespace:
+                          description: 'Its namespace. Default: the service''s.'
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        sectionName:
+                          description: 'One of its listeners. Default: all that admit the route.'
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        port:
+                          description: The port of the listeners to attach to.
+                          maximum: 65535
+                          minimum: 1
+                          type: integer
+                      required:
+                      - name
+                      type: object
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                  hostnames:
+                    description: 'The host names at which clients reach the service. Default: the listeners''.'
+                    items:
+                      maxLength: 253
+                      pattern: ^(\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    maxItems: 16
+                    type: array
+                  scheme:
+                    description: 'What the listeners speak, for status.url. Default: "http".'
+                    enum:
+                    - http
+                    - https
+                    type: string
+                  annotations:
+                    description: Annotations for the HTTPRoute.
+                    type: object
+                    additionalProperties:
+                      type: string
+                required:
+                - parentRefs
+                type: object
+                description: A Gateway API HTTPRoute for the API.
+              tenantsSecretRef:
+                properties:
+                  name:
+                    description: The name of a Secret in the service's namespace.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  key:
+                    description: 'The key in that Secret. Default: "tenants.yaml".'
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                type: object
+                description: 'A file of named tenants and their keys. Default: one key, generated into NAME-keys.'
               networkPolicy:
                 properties:
                   enabled:
@@ -607,9 +839,6 @@ spec:
             required:
             - model
             type: object
-            x-kubernetes-validations:
-            - message: decode.replicas must be at least 1, since only decode workers answer requests
-              rule: '!has(self.decode) || !has(self.decode.replicas) || self.decode.replicas > 0'
             description: The service that is wanted.
           status:
             properties:
@@ -653,6 +882,9 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              selector:
+                description: The labels of the decode pods, for the scale subresource.
+                type: string
               url:
                 description: Where clients reach the service.
                 type: string
