@@ -1,11 +1,13 @@
 """Pages crossing between two workers over real NIXL."""
 
 import asyncio
+import resource
 
 import pytest
 
 from kvferry_engine.transfer import holder, peer
 from kvferry_engine.transfer.agent import merge_runs
+from kvferry_protocol.errors import SetupError
 from kvferry_protocol.messages import Cancel, Generate, Grant, Sampling, Source
 from tests.engine.harness import worker
 from tests.marks import needs_nixl
@@ -179,6 +181,24 @@ async def test_nothing_is_read_from_a_holder_that_names_other_memory(llama, monk
         status = await decode.settle()
         assert (status.fetch_failures_by_reason, status.kv_bytes_received) == ({"transfer": 5}, 0)
         await prefill.settle()
+
+
+@pytest.mark.parametrize(
+    ("limit", "advice"),
+    [(2**16, "host cache of .*may lock only 64.*spec.rdma"), (resource.RLIM_INFINITY, "lower --host-cache-size")],
+)
+async def test_a_worker_that_cannot_lock_its_slab_names_the_fix(llama, monkeypatch, limit, advice):
+    def refuse(*_):
+        raise RuntimeError("NIXL_ERR_BACKEND")
+
+    raised = []
+    monkeypatch.setattr("nixl.nixl_agent.register_memory", refuse)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (0, limit))
+    monkeypatch.setattr(resource, "setrlimit", lambda _, limits: raised.append(limits))
+    with pytest.raises(SetupError, match=advice):
+        async with worker(llama[0]):
+            pass
+    assert raised == [(limit, limit)]
 
 
 def test_blocks_that_are_consecutive_on_both_sides_are_one_descriptor():

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from kvferry_engine.tiers.slab import Slab
 from kvferry_engine.transfer.errors import FetchError
+from kvferry_engine.transfer.locking import locking
 from kvferry_engine.transfer.ucx_log import ucx_log
 from kvferry_protocol.messages import SlabAddress
 
@@ -55,7 +56,8 @@ class Agent:
             from nixl import nixl_agent, nixl_agent_config
 
             self._agent = nixl_agent(name, nixl_agent_config(backends=["UCX"], prog_thread_delay_us=_IDLE_MICROSECONDS))
-        self._agent.register_memory([(slab.memory.data_ptr(), len(slab.memory), 0, "")], "DRAM")
+        with locking(len(slab.memory)):
+            self._agent.register_memory([(slab.memory.data_ptr(), len(slab.memory), 0, "")], "DRAM")
         self.address = SlabAddress(self._agent.get_agent_metadata(), slab.memory.data_ptr(), slab.pool.blocks)
 
     @property
