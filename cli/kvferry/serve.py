@@ -56,7 +56,7 @@ def main(settings: ServeSettings) -> None:
         }
         if settings.disk_cache_dir and changes["api_key"] and not settings.api_key:
             _say("That key is new at every launch, and so is its cache. Pass --api-key to reuse the pages on disk.")
-        if settings.tenants_file and not changes["api_key"]:
+        if (settings.tenants_file or settings.api_key_file) and not changes["api_key"]:
             changes["api_key"] = [new_secret()]  # the launcher's own, for /fleet
         gc.collect()  # the hub client leaves its progress bars open, and they redraw themselves until collected
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)

@@ -160,7 +160,13 @@ class GatewaySettings(ApiSettings, ProcessSettings):
         min_length=1, description="HOST:PORT of workers (repeatable). Every address that HOST resolves to is one."
     )
     api_key: list[Secret] = Field([], description="A key that clients must present (repeatable).")
+    api_key_file: list[str] = Field(
+        [], description="A file of such keys, one on each line, reloaded when it changes (repeatable)."
+    )
     tenants_file: str | None = Field(
         None, min_length=1, description="A YAML or JSON file of named tenants and their keys, reloaded when it changes."
+    )
+    wake_timeout: float = Field(
+        0, ge=0, allow_inf_nan=False, description="Seconds that a new request waits for a decode worker to be started."
     )
     disable_auth: bool = Field(False, description="Serve without a key even on an address that others can reach.")

@@ -14,11 +14,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvferry_gateway import tenants_file
 from kvferry_gateway.errors import ApiError
-from kvferry_gateway.tenants_file import TenantsFileError
+from kvferry_gateway.tenants_file import KEYS_FLAG, TENANTS_FLAG, TenantsFileError
 from kvferry_protocol.logs import log
 
 ANONYMOUS = "anonymous"
-OPEN_PATHS = frozenset({"/health", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/live", "/metrics"})
 RELOAD_SECONDS = 0.5
 _ADMIN_PATHS = frozenset({"/fleet"})
 # A page of this machine, or an application with a scheme of its own. Any site can make its origin "null".
@@ -34,20 +34,26 @@ class Tenant(NamedTuple):
     admin: bool = True
 
 
+class _File(NamedTuple):
+    path: str
+    flag: str
+
+
 class Tenants:
     """A bare key is an admin and a tenant of its own. With neither keys nor a file, everyone is one tenant."""
 
-    def __init__(self, keys: Sequence[str], secret: str, file: str | None = None) -> None:
+    def __init__(
+        self, keys: Sequence[str], secret: str, file: str | None = None, key_files: Sequence[str] = ()
+    ) -> None:
         self._secret = secret.encode()
-        self._file = file
-        # A label is signed too: against a plain hash, anyone could test guesses at the key without asking the gateway.
-        tenants = [Tenant(self._sign(b"label", key).hex()[:12], self._digest(key)) for key in map(str.encode, keys)]
-        self._bare = {tenant.salt: tenant for tenant in tenants}
-        self._by_digest = self._bare
-        self.anonymous = None if keys or file else Tenant(ANONYMOUS, self._sign(b"anonymous", b""))
-        if file:
-            self._contents = tenants_file.read(file)
-            self._load(self._contents)
+        self._given = self._by_digest = self._bare(keys)
+        files = [_File(file, TENANTS_FLAG)] if file else []
+        files += [_File(path, KEYS_FLAG) for path in key_files]
+        self.anonymous = None if keys or files else Tenant(ANONYMOUS, self._sign(b"anonymous", b""))
+        self._contents = {each: tenants_file.read(*each) for each in files}
+        self._loaded: dict[_File, dict[bytes, Tenant]] = {}
+        for each, contents in self._contents.items():
+            self._admit(each, self._parse(each, contents))
 
     @property
     def labels(self) -> list[str]:
@@ -62,43 +68,55 @@ class Tenants:
         return self._by_digest.get(self._digest(key.strip())) if scheme.lower() == b"bearer" else None
 
     async def follow(self, changed: Callable[[list[str]], None]) -> None:
-        """Reload the file whenever it changes, and pass on the labels. A bad one leaves the tenants as they were.
+        """Reload a file whenever it changes, and pass on the labels. A bad one leaves its tenants as they were."""
+        await asyncio.gather(*(self._follow(file, changed) for file in self._contents))
 
-        The file is read by its path, and not watched: Kubernetes updates a Secret by swapping a link further up.
-        """
-        if not self._file:
-            return
-        seen: bytes | str = self._contents  # or why there are none
+    async def _follow(self, file: _File, changed: Callable[[list[str]], None]) -> None:
+        """The file is read by its path, and not watched: Kubernetes updates a Secret by swapping a link further up."""
+        seen: bytes | str = self._contents[file]  # or why there are none
         settled = seen
         while True:
             await asyncio.sleep(RELOAD_SECONDS)
             before = seen
             try:
-                seen = await asyncio.to_thread(tenants_file.read, self._file)
+                seen = await asyncio.to_thread(tenants_file.read, *file)
             except TenantsFileError as error:
                 seen = str(error)
             # Only what two reads agree on is taken, since half of a file may hold half of a key.
             if seen == before != settled:
                 settled = seen
-                await self._reload(settled)
+                await self._reload(file, settled)
                 changed(self.labels)
 
-    async def _reload(self, contents: bytes | str) -> None:
+    async def _reload(self, file: _File, contents: bytes | str) -> None:
         problem = contents
         if isinstance(contents, bytes):
             try:
-                return await asyncio.to_thread(self._load, contents)
+                return self._admit(file, await asyncio.to_thread(self._parse, file, contents))
             except TenantsFileError as error:
                 problem = str(error)
         log.error("keeping the last good tenants, because of %s", problem)
 
-    def _load(self, contents: bytes) -> None:
+    def _parse(self, file: _File, contents: bytes) -> dict[bytes, Tenant]:
+        if file.flag == KEYS_FLAG:
+            return self._bare(tenants_file.parse_keys(contents))
         entries, named = tenants_file.parse(contents), {}
         for entry in entries:
             tenant = Tenant(entry.name, self._sign(b"name", entry.name.encode()), entry.admin)
             named.update({self._digest(key.encode()): tenant for key in entry.keys})
-        self._by_digest = named | self._bare
         log.info("loaded %d tenants with %d keys", len(entries), len(named))
+        return named
+
+    def _admit(self, file: _File, tenants: dict[bytes, Tenant]) -> None:
+        self._loaded[file] = tenants
+        self._by_digest = {
+            key: tenant for each in (*self._loaded.values(), self._given) for key, tenant in each.items()
+        }
+
+    def _bare(self, keys: Sequence[str]) -> dict[bytes, Tenant]:
+        # A label is signed too: against a plain hash, anyone could test guesses at the key without asking the gateway.
+        tenants = [Tenant(self._sign(b"label", key).hex()[:12], self._digest(key)) for key in map(str.encode, keys)]
+        return {tenant.salt: tenant for tenant in tenants}
 
     def _digest(self, key: bytes) -> bytes:
         return self._sign(b"key", key)

@@ -54,6 +54,9 @@ def create_app(service: Service, tenants: Tenants, any_origin: bool) -> ASGIApp:
             raise ApiError("no decode worker is connected", status=503, code="no_worker")
         return _json({"status": "ok"})
 
+    async def live(request: Request) -> Response:
+        return _json({"status": "ok"})
+
     async def metrics(request: Request) -> Response:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
@@ -63,6 +66,8 @@ def create_app(service: Service, tenants: Tenants, any_origin: bool) -> ASGIApp:
                 "model": service.model,
                 "tenant": request.scope["tenant"].label,
                 "gateway": service.metrics.totals(),
+                "held": fleet.held,
+                "ever_held": fleet.ever_held,
                 "workers": [_describe(worker) for worker in fleet.workers.values()],
             }
         )
@@ -77,6 +82,7 @@ def create_app(service: Service, tenants: Tenants, any_origin: bool) -> ASGIApp:
         Route("/v1/models/{name:path}", model),
         Route("/openapi.json", specification),
         Route("/health", health),
+        Route("/live", live),
         Route("/metrics", metrics),
         Route("/fleet", workers),
     ]

@@ -62,8 +62,14 @@ class Fleet:
         text_digest: str,
         *,
         restart_seconds: float = 0,
+        wake_seconds: float = 0,
     ) -> None:
-        """Requests wait for a decode worker until `restart_seconds` after the last one went."""
+        """Requests wait for a decode worker until `restart_seconds` after the last one went.
+
+        New ones wait for `wake_seconds` at least, where workers are started on demand.
+        """
+        self.held = self.ever_held = 0  # requests that wait for a decode worker, which is how that demand shows
+        self._wake_seconds = wake_seconds
         self.suspects = Suspects(secret)
         self._notices = Notices(redis_url, self.suspects) if redis_url else None
         self._restart_seconds = restart_seconds
@@ -117,6 +123,10 @@ class Fleet:
         draining = any(worker.draining and worker.announce.role == "decode" for worker in self.workers.values())
         gone_seconds = 0 if draining else time.monotonic() - self._decode_left
         seconds = max(WORKER_WAIT_SECONDS, self._restart_seconds - gone_seconds)
+        if fingerprint is None and not self.able("decode"):
+            seconds = max(seconds, self._wake_seconds)
+        self.held += 1
+        self.ever_held += 1
         try:
             async with asyncio.timeout(seconds):
                 while not (workers := self.able("decode", tokens, fingerprint, captures)):
@@ -125,6 +135,8 @@ class Fleet:
         except TimeoutError:
             message = f"no decode worker could take the request within {seconds:.0f} s; try again"
             raise ApiError(message, status=503, code="no_worker") from None
+        finally:
+            self.held -= 1
         return workers
 
     def lists(self, worker: Worker) -> bool:

@@ -51,7 +51,7 @@ def main(settings: GatewaySettings, listener: socket.socket | None = None) -> No
 
 def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, Tenants, uvicorn.Server]:
     secret = settings.fleet_secret.get_secret_value()
-    tenants = Tenants(keys, secret, settings.tenants_file)
+    tenants = Tenants(keys, secret, settings.tenants_file, settings.api_key_file)
     model = settings.served_model_name or settings.model
     folder = model_folder(settings, weights=False)
     redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
@@ -62,6 +62,7 @@ def build(settings: GatewaySettings, keys: list[str]) -> tuple[Service, Tenants,
         settings.routing_policy,
         text_digest(folder),
         restart_seconds=settings.restart_timeout,
+        wake_seconds=settings.wake_timeout,
     )
     text = ModelText(folder, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser)
     service = Service(model, text, fleet, Metrics(fleet, model), settings.disaggregate)

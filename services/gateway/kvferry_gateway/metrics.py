@@ -152,6 +152,7 @@ class Metrics(Collector):
         refusals = self._refusals.items()
         yield self._family("request_refusals_total", "Requests given a 429.", ["tenant", "queue"], refusals)
         yield self._family("request_continuations_total", "Moves to another worker.", [], [((), self._continuations)])
+        yield self._family("num_requests_held", "Requests waiting for a decode worker.", [], [((), self._fleet.held)])
         for histogram in (self.first_token, self.between_tokens, self._per_token, self._latency):
             family = HistogramMetricFamily(f"kvferry:{histogram.name}", histogram.description, labels=["model_name"])
             buckets = zip([*map(str, _SECONDS), "+Inf"], accumulate(histogram.counts), strict=True)

@@ -81,6 +81,7 @@ def document(model: str) -> Json:
         "/v1/models/{name}": operation("Describe the served model")
         | {"parameters": [{"name": "name", "in": "path", "required": True, "schema": name}]},
         "/health": operation("Tell whether a decode worker is connected"),
+        "/live": operation("Tell whether the gateway serves, with or without workers"),
         "/metrics": operation("Give Prometheus metrics", content={"text/plain": {}}),
         "/fleet": operation("Describe the workers"),
         "/openapi.json": operation("Give this document"),

@@ -1,4 +1,4 @@
-"""Reads the file of named tenants, in YAML or JSON.
+"""Reads the file of named tenants, in YAML or JSON, and files of bare keys.
 
 A key can be mistyped into any place of the file, so an error gives a line number and never quotes the file. Values are
 taken from the parser's nodes, as they were written: YAML would read the keys 0123 and 1_000 as numbers.
@@ -17,6 +17,7 @@ import yaml
 from kvferry_protocol.errors import SetupError
 
 MAX_BYTES = 2**20  # as much as a Secret holds
+TENANTS_FLAG, KEYS_FLAG = "--tenants-file", "--api-key-file"
 _NAME = re.compile(r"\w[\w .@+:/-]{0,62}")
 _KEY = re.compile(r"[!-~]+")
 _NULL = "tag:yaml.org,2002:null"
@@ -30,22 +31,30 @@ class Entry:
 
 
 class TenantsFileError(SetupError):
-    def __init__(self, problem: str, mark: yaml.Mark | None = None) -> None:
-        super().__init__(f"--tenants-file{f', line {mark.line + 1}' if mark else ''}: {problem}")
+    def __init__(self, problem: str, mark: yaml.Mark | None = None, flag: str = TENANTS_FLAG) -> None:
+        super().__init__(f"{flag}{f', line {mark.line + 1}' if mark else ''}: {problem}")
 
 
-def read(path: str) -> bytes:
+def read(path: str, flag: str = TENANTS_FLAG) -> bytes:
     try:
         place = Path(path).expanduser()
         if not place.is_file():  # opening a pipe would wait for a writer
-            raise TenantsFileError("there is no regular file at that path")
+            raise TenantsFileError("there is no regular file at that path", flag=flag)
         with place.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise TenantsFileError(f"cannot read it: {error.strerror}") from None
+        raise TenantsFileError(f"cannot read it: {error.strerror}", flag=flag) from None
     if len(data) > MAX_BYTES:
-        raise TenantsFileError("it is over the limit of 1 MiB")
+        raise TenantsFileError("it is over the limit of 1 MiB", flag=flag)
     return data
+
+
+def parse_keys(data: bytes) -> list[str]:
+    lines = data.decode(json.detect_encoding(data), "replace").splitlines()
+    keys = [key for line in lines if (key := line.strip())]
+    if not keys or not all(key.isprintable() and "\ufffd" not in key for key in keys):
+        raise TenantsFileError("it must hold at least one key, as text, with one on each line", flag=KEYS_FLAG)
+    return keys
 
 
 def parse(data: bytes) -> list[Entry]:
