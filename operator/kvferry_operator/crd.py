@@ -11,7 +11,7 @@ from pydantic_core import core_schema
 
 from kvferry_operator.owner import LONGEST_NAME
 from kvferry_operator.report import Status
-from kvferry_operator.spec import GROUP, KIND, PLURAL, VERSION, Manifest, Spec
+from kvferry_operator.spec import GROUP, KIND, NO_STORED_DEFAULT, PLURAL, VERSION, Manifest, Spec
 from kvferry_protocol.sizes import _SIZE, parse_size
 
 _COLUMNS = [
@@ -21,6 +21,10 @@ _COLUMNS = [
     ("Decode", "integer", ".status.decode.readyReplicas"),
     ("URL", "string", ".status.url"),
     ("Age", "date", ".metadata.creationTimestamp"),
+]
+_WIDE_COLUMNS = [
+    ("Gateways", "integer", ".status.gateway.readyReplicas"),
+    ("Message", "string", '.status.conditions[?(@.type=="Ready")].message'),
 ]
 
 
@@ -34,32 +38,37 @@ class _Generator(GenerateJsonSchema):
         return self.generate_inner(schema["schema"])  # The API server drops nulls.
 
 
-def _structural(schema: Manifest, definitions: Manifest) -> Manifest:
+def _structural(schema: Manifest, definitions: Manifest, store_defaults: bool) -> Manifest:
     """Rewrite JSON Schema as the subset of OpenAPI 3.0 that Kubernetes takes."""
     if "$ref" in schema:
         schema = definitions[schema["$ref"].rpartition("/")[2]] | schema
     result = {key: value for key, value in schema.items() if key not in ("$ref", "$defs", "title", "default")}
-    # A stored default would look like the user's choice, and a role's would hide the shared setting.
+    store_defaults &= not result.pop(NO_STORED_DEFAULT, False)
     if isinstance(default := schema.get("default"), str | int | float):
         result["description"] += f" Default: {json.dumps(default)}."
+        if store_defaults:
+            result["default"] = default
     # pydantic leaves the bound under its own name where a validator comes before it.
     if (bound := result.pop("gt", result.get("exclusiveMinimum"))) is not None:
         result |= {"minimum": bound, "exclusiveMinimum": True}
     if "items" in result:
-        result["items"] = _structural(result["items"], definitions)
+        result["items"] = _structural(result["items"], definitions, store_defaults)
     if "properties" in result:
-        result["properties"] = {name: _structural(part, definitions) for name, part in result["properties"].items()}
+        parts = {name: _structural(part, definitions, store_defaults) for name, part in result["properties"].items()}
+        result["properties"] = parts
+        if default is not None and any("default" in part for part in parts.values()):
+            result["default"] = {}  # The API server fills in only objects that are there.
     match result.pop("additionalProperties", False):
         case True:
             result["x-kubernetes-preserve-unknown-fields"] = True
         case dict(values):
-            result["additionalProperties"] = _structural(values, definitions)
+            result["additionalProperties"] = _structural(values, definitions, store_defaults)
     return result
 
 
-def _schema(model: type[BaseModel], description: str) -> Manifest:
+def _schema(model: type[BaseModel], description: str, *, store_defaults: bool) -> Manifest:
     schema = model.model_json_schema(schema_generator=_Generator)
-    return _structural(schema, schema["$defs"]) | {"description": description}
+    return _structural(schema, schema["$defs"], store_defaults) | {"description": description}
 
 
 def definition() -> Manifest:
@@ -68,8 +77,8 @@ def definition() -> Manifest:
         "description": "A language model served by prefill and decode pods behind an OpenAI-compatible gateway.",
         "required": ["spec"],
         "properties": {
-            "spec": _schema(Spec, "The service that is wanted."),
-            "status": _schema(Status, "The service as the operator last saw it."),
+            "spec": _schema(Spec, "The service that is wanted.", store_defaults=True),
+            "status": _schema(Status, "The service as the operator last saw it.", store_defaults=False),
         },
         "x-kubernetes-validations": [
             {
@@ -91,7 +100,11 @@ def definition() -> Manifest:
                 "labelSelectorPath": ".status.selector",
             },
         },
-        "additionalPrinterColumns": [{"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS],
+        "additionalPrinterColumns": [
+            {"name": name, "type": kind, "jsonPath": path, "priority": priority}
+            for priority, columns in enumerate((_COLUMNS, _WIDE_COLUMNS))
+            for name, kind, path in columns
+        ],
         "schema": {"openAPIV3Schema": schema},
     }
     return {

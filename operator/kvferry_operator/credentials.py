@@ -26,6 +26,6 @@ def complete(stored: Credentials) -> Credentials:
 
 
 def digest(credentials: Credentials, names: Iterable[str]) -> str:
-    """Changes when one of the named values does. It is keyed, so it is no help in guessing a weak API key."""
+    """Changes when one of the named values does. It is keyed, so it is no help in guessing a weak one."""
     values = " ".join(credentials[name] for name in names)
     return hmac.digest(credentials[FLEET_SECRET].encode(), values.encode(), "sha256").hex()[:16]

@@ -20,8 +20,11 @@ CHILD_KINDS = {
     "Secret": "v1",
     "NetworkPolicy": "networking.k8s.io/v1",
     "Service": "v1",
+    "ControllerRevision": "apps/v1",
     "Deployment": "apps/v1",
+    "PodDisruptionBudget": "policy/v1",
     "Ingress": "networking.k8s.io/v1",
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
 }
 
 

@@ -16,21 +16,9 @@ from kvferry_operator.pods import (
     redis_pod,
     worker_pod,
 )
-from kvferry_operator.spec import Ingress, Manifest, Spec, Workers
+from kvferry_operator.routes import public_url, routes
+from kvferry_operator.spec import Manifest, Spec, Workers
 
-# An answer may stream for many minutes, and a prompt may be megabytes long; the gateway has its own limit on that.
-# Traefik needs nothing.
-_STREAMING = {
-    "nginx.ingress.kubernetes.io/proxy-buffering": "off",
-    "nginx.ingress.kubernetes.io/proxy-request-buffering": "off",
-    "nginx.ingress.kubernetes.io/proxy-body-size": "0",
-    "nginx.ingress.kubernetes.io/proxy-read-timeout": "3600",
-    "nginx.ingress.kubernetes.io/proxy-send-timeout": "3600",
-    "haproxy.org/timeout-server": "3600s",
-    "haproxy.router.openshift.io/timeout": "3600s",
-    "projectcontour.io/response-timeout": "3600s",
-}
-_PUBLIC_PATHS = ("/v1", "/health", "/fleet")  # /metrics needs no key, so it stays inside the cluster.
 _DNS_SECONDS = 30  # how long cluster DNS may hide a new worker from the gateways; an old one drains only after that
 _ADD_FIRST = {"maxSurge": "25%", "maxUnavailable": 0}
 _REMOVE_FIRST = {"maxSurge": 0, "maxUnavailable": 1}
@@ -43,12 +31,15 @@ def render(fleet: Fleet) -> list[Manifest]:
         children += _network_policies(owner)
     children += [
         _service(owner, owner.name, "gateway", "http", GATEWAY_PORT),
-        _service(owner, owner.child_name("redis"), "redis", "redis", REDIS_PORT),
         # Headless, so that the name resolves to each ready worker: this is how gateways learn who is in the fleet.
         *(_service(owner, owner.child_name(role), role, "worker", WORKER_PORT, clusterIP="None") for role in ROLES),
-        _deployment(owner, "redis", redis_pod(fleet), 1, _REMOVE_FIRST),
-        _deployment(owner, "gateway", gateway_pod(fleet), spec.gateway.replicas, _ADD_FIRST),
     ]
+    if not spec.redis.url_secret_ref:
+        children += [
+            _service(owner, owner.child_name("redis"), "redis", "redis", REDIS_PORT),
+            _deployment(owner, "redis", redis_pod(fleet), 1, _REMOVE_FIRST),
+        ]
+    children.append(_deployment(owner, "gateway", gateway_pod(fleet), spec.gateway.replicas, _ADD_FIRST))
     for role in ROLES:
         workers: Workers = getattr(spec, role)
         # A new pod would wait forever for the GPU that the old one holds, if the cluster has none to spare.
@@ -56,15 +47,13 @@ def render(fleet: Fleet) -> list[Manifest]:
         deployment = _deployment(owner, role, worker_pod(fleet, role), workers.replicas, rollout)
         deployment["spec"]["minReadySeconds"] = _DNS_SECONDS
         children.append(deployment)
-    if spec.ingress:
-        children.append(_ingress(owner, spec.ingress))
-    return children
+    # Redis has no budget, since no answer depends on it.
+    children += [_disruption_budget(owner, "gateway"), *(_disruption_budget(owner, role) for role in ROLES)]
+    return children + routes(owner, spec)
 
 
 def url(owner: Owner, spec: Spec) -> str:
-    if spec.ingress:
-        return f"{'https' if spec.ingress.tls_secret_ref else 'http'}://{spec.ingress.host}"
-    return f"http://{owner.name}.{owner.namespace}.svc:{GATEWAY_PORT}"
+    return public_url(spec) or f"http://{owner.name}.{owner.namespace}.svc:{GATEWAY_PORT}"
 
 
 def _deployment(owner: Owner, component: Component, pod: Manifest, replicas: int | None, rollout: Manifest) -> Manifest:
@@ -103,14 +92,11 @@ def _network_policies(owner: Owner) -> list[Manifest]:
     ]
 
 
-def _ingress(owner: Owner, ingress: Ingress) -> Manifest:
-    backend = {"service": {"name": owner.name, "port": {"name": "http"}}}
-    paths = [{"path": path, "pathType": "Prefix", "backend": backend} for path in _PUBLIC_PATHS]
-    spec: Manifest = {"rules": [{"host": ingress.host, "http": {"paths": paths}}]}
-    if ingress.class_name:
-        spec["ingressClassName"] = ingress.class_name
-    if ingress.tls_secret_ref:
-        spec["tls"] = [{"hosts": [ingress.host], "secretName": ingress.tls_secret_ref.name}]
-    child = owner.child("Ingress", owner.name, "gateway", spec=spec)
-    child["metadata"]["annotations"] = _STREAMING | ingress.annotations
-    return child
+def _disruption_budget(owner: Owner, component: Component) -> Manifest:
+    spec = {
+        "selector": {"matchLabels": owner.labels(component)},
+        # One at a time and never none, so that a service with a single worker does not block a node's drain.
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return owner.child("PodDisruptionBudget", owner.child_name(component), component, spec=spec)

@@ -1,7 +1,7 @@
 """The InferenceService resource: what users write.
 
-Stored objects must keep working, so a field is never renamed and a limit is only ever loosened. Engine settings and
-replica counts have no default in the stored object, since leaving them out means something.
+Stored objects must keep working, so a field is never renamed and a limit is only ever loosened. The API server writes
+a field's default into the object, unless the field is marked `_UNSTORED` because leaving it out means something.
 """
 
 from __future__ import annotations
@@ -37,6 +37,9 @@ Quantity = Annotated[
 VolumeSource = Annotated[dict[str, Any], Field(min_length=1, max_length=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
+NO_STORED_DEFAULT = "x-no-stored-default"
+_UNSTORED: Manifest = {NO_STORED_DEFAULT: True}
+
 
 def _rules(*rules: tuple[str, str]) -> ConfigDict:
     """CEL rules and their messages. The API server checks them, so a bad spec is refused without a webhook."""
@@ -50,11 +53,12 @@ class Part(BaseModel):
 
 
 class Engine(EngineSettings):
-    model_config = ConfigDict(alias_generator=to_camel)
+    # A role's stored default would hide the shared setting.
+    model_config = ConfigDict(alias_generator=to_camel, json_schema_extra=_UNSTORED)
 
 
 class Api(ApiSettings):
-    model_config = ConfigDict(alias_generator=to_camel)
+    model_config = ConfigDict(alias_generator=to_camel, json_schema_extra=_UNSTORED)
 
 
 class SecretRef(Part):
@@ -106,13 +110,23 @@ class Resources(Part):
     limits: dict[str, Quantity] = Field({}, description="The most that each pod may use, as in a container.")
 
 
+class PodMetadata(Part):
+    labels: dict[str, str] = Field({}, description="More labels. Those that the operator sets cannot be changed.")
+    annotations: dict[str, str] = Field({}, description="More annotations.")
+
+
+class PodTemplate(Part):
+    metadata: PodMetadata = Field(PodMetadata(), description="The pods' labels and annotations.")
+    spec: dict[str, Any] = Field(
+        {},
+        description="Any fields of a pod's spec, merged as by kubectl patch: containers, env and volumes merge by "
+        "name. The container is named after its component: gateway, prefill, decode or redis.",
+    )
+
+
 class Pods(Part):
     resources: Resources | None = Field(None, description="CPU and memory of each pod. Default: small requests.")
-    pod_template: dict[str, Any] | None = Field(
-        None,
-        description="The metadata and spec of a pod, merged over the operator's as by kubectl patch: containers, env "
-        "and volumes merge by name. The container is named after its component: gateway, prefill, decode or redis.",
-    )
+    pod_template: PodTemplate | None = Field(None, description="An overlay on the pods, for all that has no field.")
 
 
 class Redis(Pods):
@@ -159,7 +173,12 @@ class Workers(Pods):
     replicas: int | None = Field(
         None, ge=0, description="How many workers. Default: one, or whatever else scales the role's Deployment."
     )
-    min_replicas: int = Field(1, ge=0, description="The fewest workers that the autoscaler keeps; 0 scales to zero.")
+    min_replicas: int = Field(
+        1,
+        ge=0,
+        description="The fewest workers that the autoscaler keeps; 0 scales to zero.",
+        json_schema_extra=_UNSTORED,
+    )
     max_replicas: int | None = Field(
         None, ge=1, description="The most workers that the autoscaler starts. Setting it turns the autoscaler on."
     )
@@ -178,6 +197,11 @@ class Autoscaling(Part):
     first_token_seconds: Seconds = Field(2, description="The target for the time to an answer's first token.")
     inter_token_seconds: Seconds = Field(0.1, description="The target for the time between its tokens.")
     idle_seconds: Seconds = Field(900, description="How long without a request before a role scales to zero.")
+    wake_seconds: Seconds | None = Field(
+        None,
+        description="How long a request waits for a decode worker to start. Default: 600, or api.restartTimeout if "
+        "that is set and decode.minReplicas is not 0.",
+    )
     startup_seconds: Seconds | None = Field(
         None, description="How long a new worker takes to become ready. Default: as measured."
     )
@@ -185,7 +209,7 @@ class Autoscaling(Part):
 
 class Rdma(Part):
     resource: str = Field(
-        min_length=1,
+        pattern=r"^[-a-z0-9.]+/[-\w.]+$",
         max_length=317,
         description="The name under which nodes offer RDMA devices, such as rdma/hca_shared_devices_a.",
     )
@@ -212,6 +236,9 @@ class HttpRoute(Part):
         [], max_length=16, description="The host names at which clients reach the service. Default: the listeners'."
     )
     scheme: Literal["http", "https"] = Field("http", description="What the listeners speak, for status.url.")
+    timeout_seconds: int = Field(
+        3600, ge=0, le=99999, description="The longest that an answer may take; 0 leaves it to the Gateway."
+    )
     annotations: dict[str, str] = Field({}, description="Annotations for the HTTPRoute.")
 
 

@@ -26,21 +26,35 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
+      priority: 0
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      priority: 0
     - name: Prefill
       type: integer
       jsonPath: .status.prefill.readyReplicas
+      priority: 0
     - name: Decode
       type: integer
       jsonPath: .status.decode.readyReplicas
+      priority: 0
     - name: URL
       type: string
       jsonPath: .status.url
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Gateways
+      type: integer
+      jsonPath: .status.gateway.readyReplicas
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
     schema:
       openAPIV3Schema:
         type: object
@@ -72,6 +86,7 @@ spec:
                         description: 'The key in that Secret. Default: "token".'
                         minLength: 1
                         type: string
+                        default: token
                     required:
                     - name
                     type: object
@@ -266,11 +281,28 @@ spec:
                     type: object
                     description: 'CPU and memory of each pod. Default: small requests.'
                   podTemplate:
-                    description: 'The metadata and spec of a pod, merged over the operator''s as by kubectl patch: containers,
-                      env and volumes merge by name. The container is named after its component: gateway, prefill, decode
-                      or redis.'
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            description: More labels. Those that the operator sets cannot be changed.
+                            type: object
+                            additionalProperties:
+                              type: string
+                          annotations:
+                            description: More annotations.
+                            type: object
+                            additionalProperties:
+                              type: string
+                        type: object
+                        description: The pods' labels and annotations.
+                      spec:
+                        description: 'Any fields of a pod''s spec, merged as by kubectl patch: containers, env and volumes
+                          merge by name. The container is named after its component: gateway, prefill, decode or redis.'
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: An overlay on the pods, for all that has no field.
                   replicas:
                     description: 'How many workers. Default: one, or whatever else scales the role''s Deployment.'
                     minimum: 0
@@ -288,11 +320,13 @@ spec:
                     maximum: 1
                     minimum: 0
                     type: integer
+                    default: 0
                   gpuResource:
                     description: 'The name under which nodes offer GPUs, such as amd.com/gpu. Default: "nvidia.com/gpu".'
                     maxLength: 317
                     minLength: 1
                     type: string
+                    default: nvidia.com/gpu
                   engine:
                     properties:
                       device:
@@ -411,6 +445,7 @@ spec:
                 - message: minReplicas must not exceed maxReplicas
                   rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
                 description: The workers that compute prompts. With none, decode does so.
+                default: {}
               decode:
                 properties:
                   resources:
@@ -432,11 +467,28 @@ spec:
                     type: object
                     description: 'CPU and memory of each pod. Default: small requests.'
                   podTemplate:
-                    description: 'The metadata and spec of a pod, merged over the operator''s as by kubectl patch: containers,
-                      env and volumes merge by name. The container is named after its component: gateway, prefill, decode
-                      or redis.'
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            description: More labels. Those that the operator sets cannot be changed.
+                            type: object
+                            additionalProperties:
+                              type: string
+                          annotations:
+                            description: More annotations.
+                            type: object
+                            additionalProperties:
+                              type: string
+                        type: object
+                        description: The pods' labels and annotations.
+                      spec:
+                        description: 'Any fields of a pod''s spec, merged as by kubectl patch: containers, env and volumes
+                          merge by name. The container is named after its component: gateway, prefill, decode or redis.'
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: An overlay on the pods, for all that has no field.
                   replicas:
                     description: 'How many workers. Default: one, or whatever else scales the role''s Deployment.'
                     minimum: 0
@@ -454,11 +506,13 @@ spec:
                     maximum: 1
                     minimum: 0
                     type: integer
+                    default: 0
                   gpuResource:
                     description: 'The name under which nodes offer GPUs, such as amd.com/gpu. Default: "nvidia.com/gpu".'
                     maxLength: 317
                     minLength: 1
                     type: string
+                    default: nvidia.com/gpu
                   engine:
                     properties:
                       device:
@@ -577,6 +631,7 @@ spec:
                 - message: minReplicas must not exceed maxReplicas
                   rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
                 description: The workers that generate tokens.
+                default: {}
               gateway:
                 properties:
                   resources:
@@ -598,31 +653,59 @@ spec:
                     type: object
                     description: 'CPU and memory of each pod. Default: small requests.'
                   podTemplate:
-                    description: 'The metadata and spec of a pod, merged over the operator''s as by kubectl patch: containers,
-                      env and volumes merge by name. The container is named after its component: gateway, prefill, decode
-                      or redis.'
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            description: More labels. Those that the operator sets cannot be changed.
+                            type: object
+                            additionalProperties:
+                              type: string
+                          annotations:
+                            description: More annotations.
+                            type: object
+                            additionalProperties:
+                              type: string
+                        type: object
+                        description: The pods' labels and annotations.
+                      spec:
+                        description: 'Any fields of a pod''s spec, merged as by kubectl patch: containers, env and volumes
+                          merge by name. The container is named after its component: gateway, prefill, decode or redis.'
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: An overlay on the pods, for all that has no field.
                   replicas:
                     description: 'How many gateways. Default: 2.'
                     minimum: 1
                     type: integer
+                    default: 2
                 type: object
                 description: The pods that serve the API and route requests.
+                default: {}
               autoscaling:
                 properties:
                   firstTokenSeconds:
                     description: 'The target for the time to an answer''s first token. Default: 2.'
                     exclusiveMinimum: true
                     type: number
+                    default: 2
                     minimum: 0
                   interTokenSeconds:
                     description: 'The target for the time between its tokens. Default: 0.1.'
                     exclusiveMinimum: true
                     type: number
+                    default: 0.1
                     minimum: 0
                   idleSeconds:
                     description: 'How long without a request before a role scales to zero. Default: 900.'
+                    exclusiveMinimum: true
+                    type: number
+                    default: 900
+                    minimum: 0
+                  wakeSeconds:
+                    description: 'How long a request waits for a decode worker to start. Default: 600, or api.restartTimeout
+                      if that is set and decode.minReplicas is not 0.'
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
@@ -633,17 +716,19 @@ spec:
                     minimum: 0
                 type: object
                 description: The targets for roles that set maxReplicas.
+                default: {}
               rdma:
                 properties:
                   resource:
                     description: The name under which nodes offer RDMA devices, such as rdma/hca_shared_devices_a.
                     maxLength: 317
-                    minLength: 1
+                    pattern: ^[-a-z0-9.]+/[-\w.]+$
                     type: string
                   count:
                     description: 'How many of them each worker asks for. Default: 1.'
                     minimum: 1
                     type: integer
+                    default: 1
                 required:
                 - resource
                 type: object
@@ -670,11 +755,28 @@ spec:
                     type: object
                     description: 'CPU and memory of each pod. Default: small requests.'
                   podTemplate:
-                    description: 'The metadata and spec of a pod, merged over the operator''s as by kubectl patch: containers,
-                      env and volumes merge by name. The container is named after its component: gateway, prefill, decode
-                      or redis.'
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            description: More labels. Those that the operator sets cannot be changed.
+                            type: object
+                            additionalProperties:
+                              type: string
+                          annotations:
+                            description: More annotations.
+                            type: object
+                            additionalProperties:
+                              type: string
+                        type: object
+                        description: The pods' labels and annotations.
+                      spec:
+                        description: 'Any fields of a pod''s spec, merged as by kubectl patch: containers, env and volumes
+                          merge by name. The container is named after its component: gateway, prefill, decode or redis.'
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: An overlay on the pods, for all that has no field.
                   urlSecretRef:
                     properties:
                       name:
@@ -686,6 +788,7 @@ spec:
                         description: 'The key in that Secret. Default: "url".'
                         minLength: 1
                         type: string
+                        default: url
                     required:
                     - name
                     type: object
@@ -773,6 +876,13 @@ spec:
                     - http
                     - https
                     type: string
+                    default: http
+                  timeoutSeconds:
+                    description: 'The longest that an answer may take; 0 leaves it to the Gateway. Default: 3600.'
+                    maximum: 99999
+                    minimum: 0
+                    type: integer
+                    default: 3600
                   annotations:
                     description: Annotations for the HTTPRoute.
                     type: object
@@ -793,6 +903,7 @@ spec:
                     description: 'The key in that Secret. Default: "tenants.yaml".'
                     minLength: 1
                     type: string
+                    default: tenants.yaml
                 required:
                 - name
                 type: object
@@ -802,8 +913,10 @@ spec:
                   enabled:
                     description: 'Let only this service''s pods reach its workers and its Redis. Default: true.'
                     type: boolean
+                    default: true
                 type: object
                 description: Who may connect to the pods.
+                default: {}
               image:
                 description: 'The kvferry image. Default: the operator''s.'
                 minLength: 1
@@ -836,6 +949,7 @@ spec:
                 - warning
                 - error
                 type: string
+                default: info
             required:
             - model
             type: object
@@ -943,6 +1057,30 @@ spec:
                 - readyReplicas
                 type: object
                 description: The Redis pod.
+              transfer:
+                properties:
+                  transports:
+                    description: What has carried KV between workers, such as tcp or rc_mlx5.
+                    items:
+                      type: string
+                    type: array
+                  warning:
+                    description: Set while fetching KV is slower than computing it.
+                    type: string
+                required:
+                - transports
+                type: object
+                description: How KV travels between workers.
+              autoscaling:
+                properties:
+                  lastDecision:
+                    description: The autoscaler's last change, and why it made it.
+                    type: string
+                  problem:
+                    description: Why the gateways cannot be read, or the workers scaled.
+                    type: string
+                type: object
+                description: What the autoscaler has done.
             type: object
             description: The service as the operator last saw it.
         x-kubernetes-validations:
