@@ -1,5 +1,10 @@
 import base64
+import os
 import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 import yaml
@@ -24,8 +29,8 @@ def parse(**spec):
     return Spec.model_validate(service(**spec)["spec"])
 
 
-def children(stored=CREDENTIALS, **spec):
-    fleet = Fleet(OWNER, parse(**spec), stored, OperatorSettings(image="kvferry:1"))
+def children(stored=CREDENTIALS, operator=None, commit=None, **spec):
+    fleet = Fleet(OWNER, parse(**spec), stored, OperatorSettings(image="kvferry:1", **operator or {}), commit)
     return {f"{child['kind']}/{child['metadata']['name']}": child for child in render(fleet)}
 
 
@@ -48,6 +53,19 @@ def environment(made, component):
             value = base64.b64decode(made[f"Secret/{source['name']}"]["data"][source["key"]]).decode()
         env[variable["name"]] = value
     return env
+
+
+def mounted(made, component, path):
+    """The source of the volume at a path."""
+    (name,) = (mount["name"] for mount in container(made, component)["volumeMounts"] if mount["mountPath"] == path)
+    (volume,) = (volume for volume in pod(made, component)["spec"]["volumes"] if volume["name"] == name)
+    return {key: value for key, value in volume.items() if key != "name"}
+
+
+def key_files(made):
+    """The Secret and the key behind each of a gateway's files."""
+    sources = [source["secret"] for source in mounted(made, "gateway", "/keys")["projected"]["sources"]]
+    return {f"/keys/{item['path']}": (source["name"], item["key"]) for source in sources for item in source["items"]}
 
 
 @pytest.fixture
@@ -89,10 +107,13 @@ def test_the_processes_of_a_service_find_and_trust_each_other(settings_of):
     for settings in (gateway, prefill, decode):
         assert (settings.model, settings.host) == ("org/model", "0.0.0.0")
         assert settings.redis_url.get_secret_value() == f"redis://:{password}@smol-redis.team.svc:6379"
-    assert [key.get_secret_value() for key in gateway.api_key] == [base64.b64decode(CREDENTIALS["api-key"]).decode()]
+    assert [key_files(made)[path] for path in gateway.api_key_file] == [
+        ("smol-keys", "operator-key"),
+        ("smol-keys", "api-key"),
+    ]
     for role in ("prefill", "decode"):
         assert made[f"Service/smol-{role}"]["spec"]["clusterIP"] == "None"
-        assert "KVFERRY_API_KEY" not in environment(made, role)
+        assert "api-key" not in str(pod(made, role))
 
 
 def test_a_roles_settings_win_over_the_shared_ones_even_where_they_equal_the_default(settings_of):
@@ -138,11 +159,11 @@ def test_only_the_role_with_a_gpu_asks_for_one_and_it_frees_the_card_before_a_ro
     assert made["Deployment/smol-prefill"]["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
 
 
-def test_a_gateway_is_ready_from_its_first_worker_on_and_no_probe_kills_a_pod_that_waits():
+def test_a_gateway_is_ready_without_workers_and_no_probe_kills_a_pod_that_waits():
     made = children()
     gateway = container(made, "gateway")
     startup = gateway["startupProbe"]
-    assert startup["httpGet"]["path"] == "/health"
+    assert startup["httpGet"]["path"] == "/live"
     assert startup["failureThreshold"] * startup["periodSeconds"] > 365 * 86400
     for component in ("gateway", "prefill", "decode"):
         assert "tcpSocket" in container(made, component)["readinessProbe"]
@@ -158,7 +179,7 @@ def test_every_port_behind_the_gateway_needs_a_secret_that_is_on_no_command_line
     for component in ("gateway", "prefill", "decode"):
         env = environment(made, component)
         assert env["KVFERRY_REDIS_URL"].startswith(f"redis://:{password}@") and env["KVFERRY_FLEET_SECRET"]
-        assert ("KVFERRY_API_KEY" in env) == (component == "gateway")
+        assert ("KVFERRY_API_KEY_FILE" in env) == (component == "gateway")
         assert container(made, component)["args"] == [component]
 
 
@@ -172,7 +193,9 @@ def restarted(before, after):
         ({"prefill": {"replicas": 0}, "decode": {"replicas": 9}, "ingress": {"host": "a.example.com"}}, set()),
         ({"api": {"disaggregate": "never"}}, {"gateway"}),
         ({"prefill": {"engine": {"maxNumSeqs": 4}}}, {"prefill"}),
-        ({"stored": {**CREDENTIALS, "api-key": "bWluZQ=="}}, {"gateway"}),
+        ({"stored": {**CREDENTIALS, "api-key": "bWluZQ==", "operator-key": "bWluZQ=="}}, set()),
+        ({"decode": {"replicas": 0}, "httpRoute": {"parentRefs": [{"name": "edge"}]}}, set()),
+        ({"decode": {"minReplicas": 0, "maxReplicas": 4}, "autoscaling": {"idleSeconds": 60}}, set()),
         ({"stored": credentials.complete({})}, {"gateway", "prefill", "decode", "redis"}),
     ],
 )
@@ -223,3 +246,121 @@ def test_the_ingress_suits_long_streams_and_the_users_annotations_win():
     assert made["spec"]["tls"] == [{"hosts": ["llm.example.com"], "secretName": "cert"}]
     assert url(OWNER, parse(ingress=ingress)) == "https://llm.example.com"
     assert url(OWNER, parse()) == "http://smol.team.svc:8000"
+
+
+def test_an_http_route_allows_long_answers_and_hides_the_metrics():
+    route = {"parentRefs": [{"name": "edge", "sectionName": "tls"}], "hostnames": ["*.example.com", "llm.example.com"]}
+    made = children(httpRoute=route)["HTTPRoute/smol"]["spec"]
+    (rule,) = made.pop("rules")
+    assert made == route
+    assert [match["path"]["value"] for match in rule["matches"]] == ["/v1", "/health", "/fleet"]
+    assert (rule["backendRefs"], rule["timeouts"]) == ([{"name": "smol", "port": 8000}], {"request": "3600s"})
+    assert "timeouts" not in children(httpRoute=route | {"timeoutSeconds": 0})["HTTPRoute/smol"]["spec"]["rules"][0]
+    assert url(OWNER, parse(httpRoute=route | {"scheme": "https"})) == "https://llm.example.com"
+    assert url(OWNER, parse(httpRoute=route | {"hostnames": []})) == "http://smol.team.svc:8000"
+
+
+def test_with_tenants_the_generated_key_is_not_accepted_but_the_operators_is(settings_of):
+    made = children(tenantsSecretRef={"name": "tenants"})
+    gateway, files = settings_of(made, "gateway"), key_files(made)
+    assert files[gateway.tenants_file] == ("tenants", "tenants.yaml")
+    assert [files[path] for path in gateway.api_key_file] == [("smol-keys", "operator-key")]
+    assert len(files) == 2 and not gateway.api_key
+
+
+def test_an_outside_redis_takes_the_place_of_the_managed_one():
+    made = children(redis={"urlSecretRef": {"name": "cache"}})
+    assert not [name for name in made if "redis" in name]
+    variable = {"name": "KVFERRY_REDIS_URL", "valueFrom": {"secretKeyRef": {"name": "cache", "key": "url"}}}
+    assert all(variable in container(made, component)["env"] for component in ("gateway", "prefill", "decode"))
+
+
+def test_all_pods_load_the_resolved_commit_through_one_cache_from_the_operators_hub():
+    claim = {"persistentVolumeClaim": {"claimName": "hub"}}
+    model = {"name": "org/model", "revision": "main", "cache": claim}
+    made = children(operator={"hub_endpoint": "https://hub.example.com"}, commit="c" * 40, model=model)
+    for component in ("gateway", "prefill", "decode"):
+        env = environment(made, component)
+        assert (env["KVFERRY_REVISION"], env["HF_ENDPOINT"]) == ("c" * 40, "https://hub.example.com")
+        assert mounted(made, component, env["HF_HUB_CACHE"]) == claim
+        assert pod(made, component)["spec"]["securityContext"]["fsGroup"]
+
+
+def test_a_services_own_pull_secrets_win_over_the_operators():
+    operator = {"service_pull_secrets": ["shared"]}
+    assert pod(children(operator=operator), "redis")["spec"]["imagePullSecrets"] == [{"name": "shared"}]
+    made = children(operator=operator, imagePullSecrets=[{"name": "own"}])
+    assert pod(made, "redis")["spec"]["imagePullSecrets"] == [{"name": "own"}]
+
+
+def test_a_disk_cache_is_on_its_volume_or_else_claims_the_nodes_disk(settings_of):
+    claim = {"persistentVolumeClaim": {"claimName": "pages"}}
+    made = children(prefill={"diskCache": {"size": "2Gi"}}, decode={"diskCache": {"size": "4GiB", "volume": claim}})
+    prefill, decode = settings_of(made, "prefill"), settings_of(made, "decode")
+    assert (prefill.disk_cache_size, mounted(made, "prefill", prefill.disk_cache_dir)) == (2**31, {"emptyDir": {}})
+    assert (decode.disk_cache_size, mounted(made, "decode", decode.disk_cache_dir)) == (2**32, claim)
+    assert container(made, "prefill")["resources"]["requests"]["ephemeral-storage"] == str(2**31)
+    assert "ephemeral-storage" not in container(made, "decode")["resources"]["requests"]
+    assert settings_of(children(), "decode").disk_cache_dir is None
+
+
+def test_rdma_gives_workers_alone_the_devices_and_one_capability():
+    made = children(rdma={"resource": "rdma/hca", "count": 2})
+    for role in ("prefill", "decode"):
+        worker = container(made, role)
+        assert worker["resources"]["limits"] == {"rdma/hca": 2}
+        assert worker["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+        assert pod(made, role)["spec"]["securityContext"]["runAsNonRoot"]
+    assert restarted(children(), made) == {"prefill", "decode"}
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setcap"), reason="needs root and setcap")
+def test_an_rdma_worker_that_is_not_root_holds_ipc_lock_and_keeps_its_library_path():
+    worker = container(children(rdma={"resource": "rdma/hca"}), "decode")
+    with tempfile.TemporaryDirectory() as name:  # Another user cannot enter tmp_path.
+        folder = Path(name)
+        folder.chmod(0o755)
+        (install,) = re.findall(r"cp /usr/bin/setpriv.*\n.*setcap [^\\]*", (CHECKOUT / "Dockerfile").read_text())
+        subprocess.run(install.replace("/usr/local/bin", name), shell=True, check=True)
+        (folder / "kvferry").write_text('#!/bin/sh\necho "$1" "$LD_LIBRARY_PATH"; grep CapEff /proc/self/status')
+        (folder / "kvferry").chmod(0o755)
+        output = subprocess.check_output(
+            [*worker["command"][2:], *worker["args"]],  # without tini
+            env={"PATH": f"{name}:{os.defpath}", "LD_LIBRARY_PATH": "/drivers"},
+            user=10001,
+            text=True,
+        )
+    assert output.split() == ["decode", "/drivers", "CapEff:", f"{1 << 14:016x}"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "seconds"),
+    [
+        ({}, 600),
+        ({"api": {"restartTimeout": 5}}, 5),
+        ({"api": {"restartTimeout": 5}, "decode": {"minReplicas": 0, "maxReplicas": 1}}, 600),
+        ({"api": {"restartTimeout": 5}, "autoscaling": {"wakeSeconds": 90}}, 90),
+    ],
+)
+def test_a_request_waits_long_enough_for_a_worker_to_start_unless_told_otherwise(settings_of, spec, seconds):
+    assert settings_of(children(**spec), "gateway").wake_timeout == seconds
+
+
+def test_a_drain_takes_one_pod_of_a_component_at_a_time():
+    made = children()
+    for component in ("gateway", "prefill", "decode"):
+        budget = made[f"PodDisruptionBudget/smol-{component}"]["spec"]
+        assert budget["maxUnavailable"] == 1
+        assert budget["selector"] == made[f"Deployment/smol-{component}"]["spec"]["selector"]
+
+
+def test_an_overlay_reaches_its_own_component_and_cannot_take_it_out_of_the_selectors():
+    overlay = {
+        "metadata": {"labels": {"team": "search", "app.kubernetes.io/component": "gateway"}},
+        "spec": {"nodeSelector": {"pool": "a"}, "containers": [{"name": "redis", "image": "redis:8"}]},
+    }
+    made = children(redis={"podTemplate": overlay})
+    assert restarted(children(), made) == {"redis"}
+    assert pod(made, "redis")["metadata"]["labels"] == OWNER.labels("redis") | {"team": "search"}
+    assert pod(made, "redis")["spec"]["nodeSelector"] == {"pool": "a"}
+    assert container(made, "redis") == container(children(), "redis") | {"image": "redis:8"}
