@@ -161,7 +161,7 @@ class GatewaySettings(ApiSettings, ProcessSettings):
     )
     api_key: list[Secret] = Field([], description="A key that clients must present (repeatable).")
     api_key_file: list[str] = Field(
-        [], description="A file of such keys, one on each line, reloaded when it changes (repeatable)."
+        [], description="A file of such keys, separated by whitespace, reloaded when it changes (repeatable)."
     )
     tenants_file: str | None = Field(
         None, min_length=1, description="A YAML or JSON file of named tenants and their keys, reloaded when it changes."

@@ -104,7 +104,7 @@ async def test_a_bad_edit_keeps_the_last_good_tenants_and_an_empty_list_admits_n
 async def test_a_file_caught_half_written_is_not_taken(start_gateway, decode, mount, edit, monkeypatch, caplog):
     await start_gateway(decode, tenants_file=str(mount.path))
     reads = [b"[{name: a, keys: half}]"]
-    monkeypatch.setattr(tenants_file, "read", lambda _: reads.pop() if reads else b"[]")
+    monkeypatch.setattr(tenants_file, "read", lambda *_: reads.pop() if reads else b"[]")
     await until(lambda: "loaded 0 tenants" in caplog.text)
     assert "loaded 1 tenants" not in caplog.text
 

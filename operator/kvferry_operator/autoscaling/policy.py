@@ -108,8 +108,8 @@ def _size_prefill(loads: Sequence[Load], goal: Goal) -> Decision:
     if len(recent) < len(loads) and standing > goal.first_token_seconds * max(loads[-1].prefills, 1):
         rate = sum(load.prompt_work for load in recent) / sum(load.seconds for load in recent)
         surge = math.ceil(rate / MOST_BUSY + standing / max(goal.startup_seconds, CALM_SECONDS))
-        steady = max(steady, min(surge, useful))
-    return Decision(steady, "prompts queue for too long")
+        steady = max(steady, surge)
+    return Decision(min(steady, useful), "prompts queue for too long")
 
 
 def _keeps_up(arrivals: list[tuple[float, float]], workers: int, allowed_seconds: float) -> bool:

@@ -18,6 +18,7 @@ from kvferry_protocol.settings import Role
 
 TIMEOUT_SECONDS = 2.0
 MAX_BYTES = 2**24
+MOST_ROOM = 2.0
 
 
 class Worker(msgspec.Struct):
@@ -122,10 +123,13 @@ def load_between(before: Reading, after: Reading) -> Load:
 
 
 def _room(worker: Worker) -> float:
-    """A waiting request is taken to be as large as a running one."""
+    """A waiting request is taken to be as large as a running one.
+
+    A queue keeps growing for as long as room is short, so its length overstates what is missing, and is capped.
+    """
     requests = worker.running + worker.waiting
     cache = worker.kv_cache_usage * requests / max(worker.running, 1)
-    return max(cache, requests / worker.seats if worker.seats else 0)
+    return min(max(cache, requests / worker.seats if worker.seats else 0), MOST_ROOM)
 
 
 def _token_seconds(decodes: list[Worker], gateways: list[tuple[Report, Report]]) -> float:

@@ -50,10 +50,9 @@ def read(path: str, flag: str = TENANTS_FLAG) -> bytes:
 
 
 def parse_keys(data: bytes) -> list[str]:
-    lines = data.decode(json.detect_encoding(data), "replace").splitlines()
-    keys = [key for line in lines if (key := line.strip())]
+    keys = data.decode(json.detect_encoding(data), "replace").split()
     if not keys or not all(key.isprintable() and "\ufffd" not in key for key in keys):
-        raise TenantsFileError("it must hold at least one key, as text, with one on each line", flag=KEYS_FLAG)
+        raise TenantsFileError("it must hold at least one key, as text, with whitespace between keys", flag=KEYS_FLAG)
     return keys
 
 
