@@ -7,20 +7,13 @@
 ARG BASE=docker.io/library/debian:bookworm-slim
 FROM ${BASE}
 
-# Triton builds its launcher with a C compiler when a worker starts. NIXL brings UCX and NVIDIA's RDMA driver with it;
-# the ibverbs packages add the drivers' configuration, EFA's library and ibv_devinfo.
+# Triton builds its launcher with a C compiler when a worker starts.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates gcc ibverbs-providers ibverbs-utils libc6-dev libcap2-bin libgomp1 python3-dev python3-venv \
-        redis-server tini \
+        ca-certificates gcc libc6-dev libgomp1 python3-dev python3-venv redis-server tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /cache --create-home --skel /dev/null kvferry \
     && python3 -m venv /opt/kvferry
-# RDMA locks gigabytes of memory. This copy of setpriv lets a user other than root do so, and does nothing in a container
-# that was not granted IPC_LOCK. No other program in the image can gain a privilege.
-RUN cp /usr/bin/setpriv /usr/local/bin/setpriv-ipc-lock \
-    && setcap cap_ipc_lock=p /usr/local/bin/setpriv-ipc-lock \
-    && find /usr -xdev -type f -perm /6000 -exec chmod a-s {} +
 ENV PATH=/opt/kvferry/bin:$PATH PIP_NO_CACHE_DIR=1
 
 # Dependencies get layers of their own, so that a change to the source rebuilds only the last.
@@ -31,6 +24,17 @@ RUN pip install --constraint constraints.txt --no-deps ${TORCH_INDEX_URL:+--inde
     && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
         >requirements.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt
+
+# RDMA. NIXL brings UCX and NVIDIA's driver; these add the drivers' configuration, EFA's library and ibv_devinfo.
+# The copy of setpriv lets a user other than root lock memory, and does nothing in a container that was not granted
+# IPC_LOCK. No other program in the image can gain a privilege.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ibverbs-providers ibverbs-utils libcap2-bin \
+    && rm -rf /var/lib/apt/lists/* \
+    && cp /usr/bin/setpriv /usr/local/bin/setpriv-ipc-lock \
+    && setcap cap_ipc_lock=p /usr/local/bin/setpriv-ipc-lock \
+    && find /usr -xdev -type f -perm /6000 -exec chmod a-s {} +
 
 COPY . .
 RUN pip install --no-deps .
