@@ -18,7 +18,6 @@ from kvferry_operator.rollout.hub import RETRY_SECONDS, Answer, Hub
 from kvferry_operator.rollout.record import (
     NUDGE,
     Record,
-    Revision,
     adopted,
     deployments,
     fresh,
@@ -26,7 +25,6 @@ from kvferry_operator.rollout.record import (
     load,
     nudge,
     satisfies,
-    stamp,
     store,
 )
 from kvferry_operator.rollout.report import Phase, RolloutStatus
@@ -107,7 +105,8 @@ def decide(
         for component, deployment in wanted.items()
     ]
     kept = store(fleet.owner, number + (record != stored), record)
-    again_seconds = _STEP_SECONDS if record.move else again_seconds
+    if record.move or record.pinnable:
+        again_seconds = _STEP_SECONDS
     busy = bool(record.move and scene.replicas["decode"])  # A service at zero must still be woken.
     return Plan([*others, kept, *shaped], status, cause, events, again_seconds, busy)
 
@@ -117,10 +116,12 @@ def _follow_spec(
 ) -> tuple[Record | None, Answer | None]:
     """Begin a rollout if the spec asks for one. Also gives the hub's answer, if that is what holds it up."""
     serving = record.serving if record else None
-    if serving and satisfies(serving, resource, fleet):
-        # Pods that were started while the hub was away can be pinned at no cost while no worker has the model.
-        commit = ask_hub().commit if _can_be_pinned(serving, scene) else None
-        return Record(serving=fresh(resource, fleet, commit) if commit else serving), None
+    if record and satisfies(record.serving, resource, fleet):
+        # Pods that were started while the hub was away can be pinned at no cost until a worker has the model.
+        if record.pinnable and not scene.ready("decode") and not scene.ready("prefill"):
+            commit = ask_hub().commit
+            return Record(serving=fresh(resource, fleet, commit)) if commit else record, None
+        return Record(serving=record.serving), None
     if record and record.failure and satisfies(record.failure.revision, resource, fleet):
         return record, None
     commit = None
@@ -134,13 +135,9 @@ def _follow_spec(
             if not commit and (not answer.unreachable or (serving and serving.commit)):
                 return record, answer
     target = fresh(resource, fleet, commit)
-    return steps.begin(record, target, scene) if record else Record(serving=target), None
-
-
-def _can_be_pinned(revision: Revision, scene: Scene) -> bool:
-    loose = hub_model(revision.spec) and not revision.commit and stamp(revision.templates["decode"])
-    failing = any(pod.fault for pod in scene.of("decode"))
-    return bool(loose and failing and not scene.ready("decode") and not scene.ready("prefill"))
+    if record and scene.answers and target.templates != record.serving.templates:
+        return steps.begin(record, target, scene), None
+    return Record(serving=target, pinnable=bool(model and not commit)), None
 
 
 def _report(record: Record | None, answer: Answer | None, fleet: Fleet) -> tuple[RolloutStatus, Cause | None]:

@@ -57,7 +57,7 @@ class Move(Stored):
     keep_prefill: int = 0  # how many prefill workers stay while the others are replaced
     keep_decode: int | None = None  # the same for decode, once it is clear that there is no room for one more
     lending: bool = False  # whether prefill has given up its room
-    draining: bool = False  # whether a worker was leaving at `since`
+    in_flux: bool = False  # whether a worker is leaving, or a Deployment has yet to follow this record
 
 
 class Failure(Stored):
@@ -69,6 +69,7 @@ class Record(Stored):
     serving: Revision
     move: Move | None = None
     failure: Failure | None = None
+    pinnable: bool = False  # It was started without the hub's answer, and no worker has loaded it yet.
 
 
 def load(children: Mapping[tuple[str, str], Manifest]) -> tuple[int, Record | None]:

@@ -39,6 +39,7 @@ class Scene:
     now: datetime
     pods: Sequence[Pod]
     replicas: Mapping[str, int]  # by component
+    specs: Mapping[str, Manifest]  # of the Deployments as they are
     refusals: Mapping[str, str]  # why the API server makes no more pods of a component
 
     def of(self, component: str) -> list[Pod]:
@@ -83,7 +84,8 @@ def observe(
         for condition in deployment.get("status", {}).get("conditions", [])
         if (condition["type"], condition["status"]) == ("ReplicaFailure", "True")
     }
-    return Scene(now, list(_pods(pods, now)), replicas, refusals)
+    specs = {component: live[component]["spec"] for component in live.keys() & wanted.keys()}
+    return Scene(now, list(_pods(pods, now)), replicas, specs, refusals)
 
 
 def _pods(manifests: Sequence[Manifest], now: datetime) -> Iterator[Pod]:

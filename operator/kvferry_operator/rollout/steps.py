@@ -27,7 +27,7 @@ _DNS_SECONDS = 30  # for which a new worker may be hidden from the gateways
 _ROOM_SECONDS = 15  # for the scheduler to use room that has just been made
 _UNPLACED_SECONDS = 600  # enough for a cluster to add a node
 _UNPLACED_OUTAGE_SECONDS = 60  # the same while requests queue
-_PATIENCE_SECONDS = 300  # how long a newer spec waits for a lone worker that is loading
+_PATIENCE_SECONDS = 300  # how long a newer spec waits for a rollout that takes no step
 _STALL_SECONDS = 3600
 _FOREVER_SECONDS = 2**31 - 2
 # The scheduler's and the quota's words for a pod that would fit if another one left.
@@ -35,8 +35,6 @@ _CROWDED = ("Insufficient", "Too many pods", "anti-affinity", "free ports", "exc
 
 
 def begin(record: Record, target: Revision, scene: Scene) -> Record:
-    if not scene.answers or target.templates == record.serving.templates:
-        return Record(serving=target)
     # A decode worker that waits for a node would take the room that an old prefill worker leaves.
     tries_prefill = scene.ready("prefill") and not any(pod.unplaced for pod in scene.of("decode"))
     move = Move(
@@ -53,15 +51,18 @@ def advance(record: Record, scene: Scene, *, outdated: bool, decode_has_gpus: bo
     """Take one step, if one is due. `outdated` says that the spec has changed since the rollout began."""
     move = record.move
     assert move
+    # Waits are counted from when the last step took effect, however long a drain took or the operator was away.
+    if move.in_flux != (in_flux := scene.draining or not _applied(record, scene)):
+        return _with(record, move=_with(move, in_flux=in_flux, since=scene.now))
     if fault := _fault(move, scene):
         if move.returning:  # Order has not helped, and the Deployments may do what they can.
             return _with(record, move=None)
         return _with(record, move=_back(move, scene), failure=Failure(revision=move.target, cause=fault))
     if outdated and not move.returning:
-        # Never three revisions at once: go back, unless the end is nearer.
-        if move.stage != "rest":
-            return _with(record, move=_back(move, scene))
-        if not scene.ready("decode") and scene.seconds_since(move.since) >= _PATIENCE_SECONDS:
+        # Never three revisions at once. New gateways may hold requests that only their own workers can answer, so from
+        # their stage on the rollout goes to its end, unless it seems stuck.
+        pair = all(any(pod.ready for pod in scene.new(each, move.target)) for each in ("gateway", "decode"))
+        if move.stage in ("prefill", "decode") or (not pair and scene.seconds_since(move.since) >= _PATIENCE_SECONDS):
             return _with(record, move=_back(move, scene))
     if not _done(move, scene):
         return _with(record, move=_make_room(move, scene, decode_has_gpus))
@@ -100,6 +101,13 @@ def shape(record: Record, component: str, scene: Scene) -> Manifest:
     return fields
 
 
+def _applied(record: Record, scene: Scene) -> bool:
+    def marks(spec: Manifest) -> object:
+        return stamp(spec["template"]), spec["template"]["spec"].get("schedulingGates"), spec["strategy"]
+
+    return all(marks(live | shape(record, component, scene)) == marks(live) for component, live in scene.specs.items())
+
+
 def _done(move: Move, scene: Scene) -> bool:
     if move.stage == "decode":
         if move.keep_decode == 0 or not _changes(move, "decode") or not scene.replicas["decode"]:
@@ -120,9 +128,6 @@ def _replaced(move: Move, component: str, scene: Scene) -> bool:
 
 
 def _make_room(move: Move, scene: Scene, decode_has_gpus: bool) -> Move:
-    # Room is not free before a pod has gone, however long it drains, so waits are counted from then.
-    if move.draining != scene.draining:
-        return _with(move, draining=scene.draining, since=scene.now)
     obstacle = _obstacle(move, "decode", scene)
     if (
         move.stage not in ("decode", "rest")
@@ -164,7 +169,7 @@ def _obstacle(move: Move, component: str, scene: Scene) -> Cause | None:
         return None
     new = scene.new(component, move.target)
     starting = any(pod.loading or (pod.ready_seconds or 0) < 2 * _DNS_SECONDS for pod in new if not pod.unplaced)
-    if starting or scene.draining or move.draining:
+    if starting or move.in_flux:
         return None
     if unplaced := next((pod.unplaced for pod in new if pod.unplaced), None):
         return Cause("Unschedulable", f"{component}: {unplaced}")
