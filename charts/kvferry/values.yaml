@@ -5,8 +5,13 @@ image:
   tag: ""
   pullPolicy: IfNotPresent
 
-# For the operator's own pod, as [{name: SECRET}]. A service has its own spec.imagePullSecrets.
+# For the operator's own pod, as [{name: SECRET}].
 imagePullSecrets: []
+# For services that set no spec.imagePullSecrets, in the same form. Each service's namespace must hold these Secrets.
+serviceImagePullSecrets: []
+
+# A mirror of the Hugging Face hub, such as https://hub.example.com, for the operator and for every service.
+hubEndpoint: ""
 
 # The one namespace to watch, with rights in no other. Default: all of them.
 watchNamespace: ""
@@ -19,6 +24,15 @@ resources:
 
 nodeSelector: {}
 tolerations: []
+affinity: {}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+
+# More for the operator's container, as in a pod: HTTPS_PROXY, say, or a private CA with SSL_CERT_FILE.
+env: []
+volumes: []
+volumeMounts: []
 
 # A ConfigMap that holds files/dashboard.json. Grafana's dashboard sidecar looks for this label.
 dashboard:

@@ -6,18 +6,18 @@ land in status. Its peering elects no leader, so exactly one operator may watch 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import kopf
-from kubernetes.dynamic.exceptions import DynamicApiError, ResourceNotFoundError
 from urllib3.exceptions import HTTPError
 
-from kvferry_operator.cluster import WATCHED_KINDS, Cluster, explain
+from kvferry_operator.cluster import WATCHED_KINDS, ApiError, Cluster, NotFound, plural
 from kvferry_operator.owner import INSTANCE, MANAGED_BY, MANAGER
 from kvferry_operator.passes import Passes
 from kvferry_operator.reconcile import Reconciler
 from kvferry_operator.settings import OperatorSettings
-from kvferry_operator.spec import KIND
+from kvferry_operator.spec import KIND, Manifest
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import configure_logging, log
 
@@ -25,11 +25,11 @@ from kvferry_protocol.logs import configure_logging, log
 def main(settings: OperatorSettings) -> None:
     configure_logging("operator", settings.log_level)
     tuning = _kopf_settings(settings)
-    cluster = _connect(settings, tuning)
-    passes = Passes(lambda namespace, name: Reconciler(cluster, settings, namespace, name).run)
+    cluster, kinds = _connect(settings, tuning)
+    passes = Passes(partial(Reconciler, cluster, settings))
     log.info("watching %s", f"namespace {settings.namespace}" if settings.namespace else "all namespaces")
     kopf.run(
-        registry=_handlers(passes),
+        registry=_handlers(passes, kinds),
         settings=tuning,
         standalone=True,
         identity=MANAGER,  # type: ignore[arg-type]  # Its default needs the UID to have a name.
@@ -56,31 +56,36 @@ def _request_timeout(settings: OperatorSettings) -> int:
     return min(30, settings.watch_timeout + 5)
 
 
-def _connect(settings: OperatorSettings, tuning: kopf.OperatorSettings) -> Cluster:
-    """Fail now, by name, on whatever would leave a healthy-looking operator with nothing to do."""
+def _connect(settings: OperatorSettings, tuning: kopf.OperatorSettings) -> tuple[Cluster, list[str]]:
+    """The cluster and the kinds it has. Fail now, by name, on whatever would leave a healthy-looking operator idle."""
     try:
         kopf.login_via_client(logger=log, settings=tuning)  # Sets up the kubernetes package as kopf will use it.
         cluster = Cluster(_request_timeout(settings))
-        for kind in WATCHED_KINDS:
-            cluster.find(kind, settings.namespace, {INSTANCE: MANAGER})
+        kinds = [kind for kind in WATCHED_KINDS if _has(cluster, kind, settings.namespace)]
     except kopf.LoginError as error:
         raise SetupError("found no cluster; run the operator in a pod, or set KUBECONFIG") from error
-    except ResourceNotFoundError as error:
-        raise SetupError(f"the cluster has no {KIND} resource; install the chart, or apply crds/") from error
-    except DynamicApiError as error:
-        raise SetupError(f"the API server refused the operator: {explain(error)}") from error
+    except ApiError as error:
+        raise SetupError(f"the API server refused the operator: {error}") from error
     except HTTPError as error:
         raise SetupError(f"cannot reach the API server: {error}") from error
-    return cluster
+    if KIND not in kinds:
+        raise SetupError(f"the cluster has no {KIND} resource; install the chart, or apply crds/")
+    return cluster, kinds
 
 
-def _handlers(passes: Passes) -> kopf.OperatorRegistry:
-    async def on_service(namespace: Any, name: Any, **_: Any) -> None:
-        passes.request(namespace, name)
+def _has(cluster: Cluster, kind: str, namespace: str | None) -> bool:
+    try:
+        cluster.find(kind, namespace, {INSTANCE: MANAGER})
+    except NotFound:
+        return False
+    return True
 
-    async def on_child(namespace: Any, labels: kopf.Labels, **_: Any) -> None:
-        if INSTANCE in labels:
-            passes.request(namespace, labels[INSTANCE])
+
+def _handlers(passes: Passes[Reconciler], kinds: list[str]) -> kopf.OperatorRegistry:
+    async def on_event(event: Any, **_: Any) -> None:
+        manifest = event["object"]
+        for name in _services(manifest):
+            passes.request(manifest["metadata"]["namespace"], name).view.see(event["type"], manifest)
 
     async def on_exit(**_: Any) -> None:
         passes.stop()
@@ -88,6 +93,15 @@ def _handlers(passes: Passes) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_via_client)
     kopf.on.cleanup(registry=registry)(on_exit)
-    for kind, version in WATCHED_KINDS.items():
-        kopf.on.event(version, kind, registry=registry)(on_service if kind == KIND else on_child)
+    for kind in kinds:
+        kopf.on.event(WATCHED_KINDS[kind], plural(kind), registry=registry)(on_event)
     return registry
+
+
+def _services(manifest: Manifest) -> set[str]:
+    """The services that an object concerns. A child's label may have been edited, and a pod has only its label."""
+    metadata = manifest["metadata"]
+    if manifest["kind"] == KIND:
+        return {metadata["name"]}
+    owners = {reference["name"] for reference in metadata.get("ownerReferences", []) if reference["kind"] == KIND}
+    return (owners | {metadata.get("labels", {}).get(INSTANCE, "")}) - {""}

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from kvferry_operator.rollout.report import RolloutStatus
 from kvferry_operator.spec import Part
 
 
@@ -27,6 +28,16 @@ class Replicas(Report):
     ready_replicas: int = Field(description="How many are ready.")
 
 
+class Transfer(Report):
+    transports: list[str] = Field(description="What has carried KV between workers, such as tcp or rc_mlx5.")
+    warning: str | None = Field(None, description="Set while fetching KV is slower than computing it.")
+
+
+class Scaling(Report):
+    last_decision: str | None = Field(None, description="The autoscaler's last change, and why it made it.")
+    problem: str | None = Field(None, description="Why the gateways cannot be read, or the workers scaled.")
+
+
 class Status(Report):
     observed_generation: int | None = Field(None, description="The generation of the spec last acted on.")
     conditions: list[Condition] = Field(
@@ -41,3 +52,6 @@ class Status(Report):
     prefill: Replicas | None = Field(None, description="The prefill pods.")
     decode: Replicas | None = Field(None, description="The decode pods.")
     redis: Replicas | None = Field(None, description="The Redis pod.")
+    rollout: RolloutStatus | None = Field(None, description="How far the pods are on their way to the spec.")
+    transfer: Transfer | None = Field(None, description="How KV travels between workers.")
+    autoscaling: Scaling | None = Field(None, description="What the autoscaler has done.")

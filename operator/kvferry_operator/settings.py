@@ -14,6 +14,12 @@ class OperatorSettings(Settings):
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = Field(
         "IfNotPresent", description="When nodes pull the image, for services that do not say."
     )
+    service_pull_secrets: list[str] = Field(
+        [], description="Image pull Secrets, in each service's own namespace, for services that name none."
+    )
+    hub_endpoint: str | None = Field(
+        None, pattern=r"^https?://\S+$", description="A mirror of the Hugging Face hub, for the operator and all pods."
+    )
     namespace: str | None = Field(None, description="The one namespace to watch. Default: all of them.")
     watch_timeout: int = Field(
         120, ge=1, description="Seconds after which a watch is opened anew, which bounds how long a stalled one lasts."

@@ -30,9 +30,14 @@ def describe(
     deployments: Sequence[Manifest],
     pods: Sequence[Manifest],
     now: datetime,
-    refusal: Cause | None = None,
+    cause: Cause | None = None,
+    *,
+    wakes: bool = False,
 ) -> Status:
-    """`refusal` says why the spec could not be applied; what was running before may well go on serving."""
+    """`cause` says why the spec is not in effect; what was running before may well go on serving.
+
+    `wakes` says that a request would bring a decode worker.
+    """
     by_component = {deployment["spec"]["selector"]["matchLabels"][COMPONENT]: deployment for deployment in deployments}
     counts = {
         component: Replicas(
@@ -40,12 +45,18 @@ def describe(
         )
         for component, deployment in by_component.items()
     }
-    unready = refusal or next(_causes(by_component, pods), None)
+    # A rollout that is under way is a mere wait, too.
+    unready = cause if cause and cause.reason != "Updating" else next(_causes(by_component, pods, cause), None)
+    at_zero = "decode" in counts and not counts["decode"].replicas
+    asleep = Cause("ScaledToZero", "no decode pod is wanted" + ("; a request starts one" if wakes else ""))
+    ready = asleep if at_zero else Cause("Ready", "every pod is up to date and ready")
+    available = asleep if at_zero else Cause("Available", "requests can be answered")
+    outage = _outage(counts, ("gateway",) if at_zero and wakes else ("decode", "gateway"))
     return Status(
         observed_generation=resource["metadata"]["generation"],
         conditions=[
-            _condition(resource, "Ready", unready, "every pod is up to date and ready", now),
-            _condition(resource, "Available", _outage(counts), "requests can be answered", now),
+            _condition(resource, "Ready", unready, ready, now),
+            _condition(resource, "Available", outage, available, now),
         ],
         gateway=counts.get("gateway"),
         prefill=counts.get("prefill"),
@@ -54,8 +65,8 @@ def describe(
     )
 
 
-def _condition(resource: Manifest, kind: str, against: Cause | None, success: str, now: datetime) -> Condition:
-    reason, message = against or Cause(kind, success)
+def _condition(resource: Manifest, kind: str, against: Cause | None, success: Cause, now: datetime) -> Condition:
+    reason, message = against or success
     earlier = {
         (condition["type"], condition["status"]): condition["lastTransitionTime"]
         for condition in resource.get("status", {}).get("conditions", [])
@@ -70,15 +81,16 @@ def _condition(resource: Manifest, kind: str, against: Cause | None, success: st
     )
 
 
-def _outage(counts: Mapping[str, Replicas]) -> Cause | None:
-    for component in ("decode", "gateway"):
+def _outage(counts: Mapping[str, Replicas], needed: Sequence[str]) -> Cause | None:
+    for component in needed:
         if component not in counts or not counts[component].ready_replicas:
             return Cause("NoReadyPods", f"no {component} pod is ready")
     return None
 
 
-def _causes(deployments: Mapping[str, Manifest], pods: Sequence[Manifest]) -> Iterator[Cause]:
-    waits = {component: wait for component in _ORDER if (wait := _wait(component, deployments[component]))}
+def _causes(deployments: Mapping[str, Manifest], pods: Sequence[Manifest], progress: Cause | None) -> Iterator[Cause]:
+    present = (component for component in _ORDER if component in deployments)  # Redis may be an outside one.
+    waits = {component: wait for component in present if (wait := _wait(component, deployments[component]))}
     # The newest pod first: it runs the newest spec, and its fault is the one to fix.
     pods = sorted(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"]), reverse=True)
     for component in waits:
@@ -88,7 +100,9 @@ def _causes(deployments: Mapping[str, Manifest], pods: Sequence[Manifest]) -> It
         for pod in pods:
             metadata = pod["metadata"]
             if metadata["labels"].get(COMPONENT) == component and "deletionTimestamp" not in metadata:
-                yield from (Cause(reason, f"pod {metadata['name']}: {text}") for reason, text in _faults(pod))
+                yield from (Cause(reason, f"pod {metadata['name']}: {text}") for reason, text in faults(pod))
+    if progress:
+        yield progress
     yield from waits.values()
 
 
@@ -103,14 +117,14 @@ def _wait(component: str, deployment: Manifest) -> Cause | None:
     return None
 
 
-def _faults(pod: Manifest) -> Iterator[Cause]:
+def faults(pod: Manifest) -> Iterator[Cause]:
     status = pod.get("status", {})
     if status.get("phase") == "Failed":
         return  # An evicted pod stays listed long after it has been replaced.
     for condition in status.get("conditions", []):
         if condition.get("reason") == "Unschedulable":
             yield Cause("Unschedulable", condition["message"])
-    for container in status.get("containerStatuses", []):
+    for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         if container["ready"]:
             continue
         waiting = container["state"].get("waiting", {})

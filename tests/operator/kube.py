@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.operator import hub
+
 CHECKOUT = Path(__file__).parents[2]
 CHART = CHECKOUT / "charts/kvferry"
 TOOLS = Path(os.environ.get("CLUSTER_TOOLS", CHECKOUT / ".tools/kubernetes")) / "bin"
+CHILDREN = "secrets,services,deployments,ingresses,networkpolicies,poddisruptionbudgets,controllerrevisions"
 
 
 def need(program):
@@ -78,7 +81,7 @@ class Kube:
     def get(self, what):
         return json.loads(self("get", what, "-ojson", "--ignore-not-found") or "null")
 
-    def children(self, name="smol", kinds="secrets,services,deployments,ingresses,networkpolicies"):
+    def children(self, name="smol", kinds=CHILDREN):
         items = json.loads(self("get", kinds, "-ojson", "-l", f"app.kubernetes.io/instance={name}"))["items"]
         return {f"{item['kind']}/{item['metadata']['name']}": item for item in items}
 
@@ -94,8 +97,14 @@ class Kube:
 
         return eventually(check)
 
+    def events(self, name="smol"):
+        items = self.get("events")["items"]
+        mine = (item for item in items if item["involvedObject"]["kind"] == "InferenceService")
+        return [(item["type"], item["reason"]) for item in mine if item["involvedObject"]["name"] == name]
+
     def install_chart(self, *options):
-        self.helm("install", "kvferry", CHART, "--set", "image.repository=registry.example.com/kvferry", *options)
+        values = f"image.repository=registry.example.com/kvferry,hubEndpoint={hub.endpoint()}"
+        self.helm("install", "kvferry", CHART, "--set", values, *options)
 
     def operator_env(self, server=None, **settings):
         """The environment of the chart's pod, with its ServiceAccount's token in a kubeconfig."""
@@ -109,6 +118,19 @@ class Kube:
         env = {variable["name"]: variable["value"] for variable in pod["containers"][0]["env"]}
         del env["KVFERRY_HEALTH_PORT"]  # It would listen on every interface.
         return env | {"KUBECONFIG": str(path), "TMPDIR": str(self.folder)} | settings
+
+
+@contextlib.contextmanager
+def control_plane_in(folder):
+    """A control plane with no node, on which the chart is installed. The chart's own pod stays pending."""
+    script, env = CHECKOUT / "tests/cluster/cluster.sh", os.environ | {"CLUSTER_DIR": str(folder)}
+    try:
+        run(script, "up", env=env)
+        system = Kube(folder).new_namespace("kvferry-system")
+        system.install_chart()
+        yield system
+    finally:
+        run(script, "down", env=env)
 
 
 OPERATOR = [sys.executable, "-m", "kvferry", "operator"]

@@ -4,7 +4,9 @@ from importlib import metadata
 import pytest
 import yaml
 
-from kvferry_operator.owner import Owner
+from kvferry_operator.cluster import plural
+from kvferry_operator.owner import CHILD_KINDS, Owner
+from kvferry_protocol.settings import env_name
 from tests.operator.kube import CHART, TOOLS, Refused, eventually, need, run
 
 
@@ -69,3 +71,26 @@ def test_on_request_prometheus_gets_the_rules_and_scrapes_the_gateways():
 
 def test_the_operators_pod_is_admitted_at_the_restricted_level(control_plane):
     assert len(eventually(lambda: control_plane.children("kvferry", "pods"))) == 1
+
+
+def test_the_chart_renders_the_same_every_time_and_grants_no_wildcard():
+    manifests = template("image.repository=r")
+    assert manifests == template("image.repository=r")
+    assert "*" not in str(manifests["ClusterRole"]["rules"])
+
+
+def test_the_role_covers_every_child_and_lets_the_operator_write_no_spec_and_no_pod():
+    rules = template("image.repository=r")["ClusterRole"]["rules"]
+    verbs = {resource: set(rule["verbs"]) for rule in rules for resource in rule["resources"]}
+    assert {name for name in verbs if "delete" in verbs[name]} == set(map(plural, CHILD_KINDS))
+    assert verbs["inferenceservices"] | verbs["pods"] == {"get", "list", "watch"}
+
+
+def test_a_closed_network_can_name_its_registry_secrets_and_its_hub():
+    values = "imagePullSecrets[0].name=own", "hubEndpoint=https://hub.example.com", "env[0].name=A,env[0].value=b"
+    secrets = "serviceImagePullSecrets[0].name=one,serviceImagePullSecrets[1].name=two"
+    pod = template("image.repository=r", secrets, *values)["Deployment"]["spec"]["template"]["spec"]
+    env = {variable["name"]: variable["value"] for variable in pod["containers"][0]["env"]}
+    assert pod["imagePullSecrets"] == [{"name": "own"}]
+    assert (env[env_name("service_pull_secrets")], env["A"]) == ("one two", "b")
+    assert env[env_name("hub_endpoint")] == "https://hub.example.com"

@@ -1,8 +1,10 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
-from kvferry_operator.passes import Passes
-from kvferry_operator.reconcile import Outcome
+from kvferry_operator.passes import Outcome, Passes
+
+GONE = Outcome(gone=True)
 
 
 async def until(check):
@@ -10,38 +12,46 @@ async def until(check):
         await asyncio.sleep(0.01)
 
 
-async def test_a_burst_of_events_during_a_pass_costs_one_more_and_holds_up_no_other_service():
-    started, release = [], threading.Event()
+def passes_of(run):
+    return Passes(lambda namespace, name, wake: SimpleNamespace(run=lambda afresh: run(name, wake)))
 
-    def new_pass(namespace, name):
-        def run():
-            started.append(name)
-            if name == "slow":
-                release.wait()
-            return Outcome.GONE
 
-        return run
+async def test_a_burst_of_events_during_a_pass_costs_one_more_and_stuck_services_hold_up_no_other():
+    started, release, stuck = [], threading.Event(), [f"stuck-{number}" for number in range(100)]
 
-    passes, tasks_before = Passes(new_pass), asyncio.all_tasks()
-    passes.request("team", "slow")
-    await until(lambda: started)
+    def run(name, wake):
+        started.append(name)
+        if name in stuck:
+            release.wait()
+        return GONE
+
+    passes, tasks_before = passes_of(run), asyncio.all_tasks()
+    for name in stuck:
+        passes.request("team", name)
+    await until(lambda: len(started) == len(stuck))
     for _ in range(50):
-        passes.request("team", "slow")
+        passes.request("team", "stuck-0")
     passes.request("team", "quick")
     await until(lambda: "quick" in started)
     release.set()
     await until(lambda: asyncio.all_tasks() == tasks_before)
-    assert started == ["slow", "quick", "slow"]
+    assert started[len(stuck) :] == ["quick", "stuck-0"]
 
 
-async def test_a_pass_that_raises_is_run_again_without_another_event(caplog):
-    outcomes = [Outcome.GONE, OSError("the API server went away")]
+async def test_a_pass_is_run_again_without_an_event_if_it_raises_or_asks_to_be(caplog):
+    steps = ["raise", "ask", "wake", "end"]
 
-    def run():
-        if isinstance(outcome := outcomes.pop(), Exception):
-            raise outcome
-        return outcome
+    def run(name, wake):
+        match steps.pop(0):
+            case "raise":
+                raise OSError("the API server went away")
+            case "ask":
+                return Outcome(again_seconds=0)
+            case "wake":
+                wake()
+                return Outcome()
+        return GONE
 
-    Passes(lambda namespace, name: run).request("team", "smol")
-    await until(lambda: not outcomes)
+    passes_of(run).request("team", "smol")
+    await until(lambda: not steps)
     assert "team/smol" in caplog.text and "the API server went away" in caplog.text

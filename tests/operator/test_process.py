@@ -1,17 +1,11 @@
 """The operator's process through restarts and outages, with rights in one namespace only."""
 
-import contextlib
 import re
-import select
-import socket
-import socketserver
 import subprocess
-import threading
-from urllib.parse import urlsplit
+import time
 
-import yaml
-
-from tests.operator.kube import OPERATOR, eventually, operator, service
+from tests.operator.kube import CHILDREN, OPERATOR, eventually, operator, service
+from tests.operator.relay import relay
 
 
 def install(kube, **settings):
@@ -19,41 +13,49 @@ def install(kube, **settings):
     return kube.operator_env(**settings)
 
 
-def applies(kube):
-    """How many server-side applies the API server has handled. Nothing but the operator makes any here."""
-    counts = re.findall(r'^apiserver_request_total{.*verb="APPLY".*} (\d+)', kube("get", "--raw", "/metrics"), re.M)
-    return sum(map(int, counts))
+def test_an_operator_killed_in_the_middle_of_its_passes_keeps_what_it_made_and_catches_up(kube):
+    install(kube)
+    names = [f"smol-{number}" for number in range(8)]
+    kube.apply({"apiVersion": "v1", "kind": "List", "items": list(map(service, names))})
+
+    def everything():
+        return {(item["kind"], item["metadata"]["name"]): item for item in kube.get(CHILDREN)["items"]}
+
+    with relay(kube, most_writes=60) as wire, operator(kube.operator_env(server=wire.url)):
+        eventually(lambda: len(wire.writes) > 60)
+    before = everything()
+    kube.patch("kvf/smol-0", {"spec": {"prefill": {"replicas": 0}}})
+    with operator(kube.operator_env()):
+        for name in names:
+            kube.await_reason("Unschedulable", name)
+    after = everything()
+    assert len(before) < len(after) and sum(kind == "Deployment" for kind, _ in after) == 4 * len(names) + 1
+    assert after["Deployment", "smol-0-prefill"]["spec"]["replicas"] == 0
+    for key in before.keys() - {("Deployment", "smol-0-prefill")}:
+        if "smol-0" not in key[1] or key[0] == "Secret":
+            assert [after[key].get(part) for part in ("spec", "data")] == [
+                before[key].get(part) for part in ("spec", "data")
+            ]
+            assert after[key]["metadata"]["uid"] == before[key]["metadata"]["uid"]
 
 
-def test_an_operator_that_was_killed_keeps_the_secrets_and_catches_up(kube):
-    env = install(kube)
+def test_an_idle_operator_writes_nothing_and_a_repair_is_one_write(kube):
     kube.apply(service())
-    with operator(env):
-        kube.await_reason("Unschedulable")
-    before = kube.children()
-    kube.patch("kvf/smol", {"spec": {"prefill": {"replicas": 0}}})
-    with operator(env):
-        kube.await_reason("Unschedulable")
-        after = kube.children()
-    assert after["Secret/smol-keys"] == before["Secret/smol-keys"]
-    assert {name for name in before if after[name].get("spec") != before[name].get("spec")} == {
-        "Deployment/smol-prefill"
-    }
-
-
-def test_a_pass_writes_only_what_has_changed(kube):
-    kube.apply(service())
-    with operator(install(kube)):
+    install(kube)
+    with relay(kube) as wire, operator(kube.operator_env(server=wire.url)):
         kube.await_reason("Unschedulable")
 
-        def cost_of_a_repair():
-            start = applies(kube)
+        def writes_for_a_repair():
+            wire.writes.clear()
+            kube("annotate", "--overwrite", "kvf/smol", "deployment/smol-decode", f"example.com/at={time.time()}")
+            time.sleep(1)
             kube("delete", "service/smol-redis")
             eventually(lambda: kube.get("service/smol-redis"))
-            return applies(kube) - start
+            return [path.partition("?")[0].rpartition(f"{kube.namespace}/")[2] for path in wire.writes]
 
-        # The first repairs can overlap the passes that follow the Deployments' own progress.
-        eventually(lambda: cost_of_a_repair() == 1)
+        # The first try can overlap the status writes that follow the Deployments' own progress.
+        eventually(lambda: writes_for_a_repair() == ["services/smol-redis"])
+        assert writes_for_a_repair() == ["services/smol-redis"]
 
 
 def test_an_operator_without_the_rights_it_needs_says_so_and_exits(kube):
@@ -65,42 +67,11 @@ def test_an_operator_without_the_rights_it_needs_says_so_and_exits(kube):
     assert "Traceback" not in result.stderr
 
 
-@contextlib.contextmanager
-def stalling_proxy(target):
-    """Yields a port, and a function after which the connections open by then stay open but carry nothing."""
-    flowing, closed = set(), threading.Event()
-
-    class Relay(socketserver.BaseRequestHandler):
-        def handle(self):
-            flowing.add(self)
-            with contextlib.suppress(OSError), socket.create_connection(target) as upstream:
-                other = {self.request: upstream, upstream: self.request}
-                while source := select.select(list(other), [], [])[0][0]:
-                    if self not in flowing:
-                        closed.wait()
-                    if closed.is_set() or not (data := source.recv(65536)):
-                        return
-                    other[source].sendall(data)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
-        server.daemon_threads = True
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield server.server_address[1], flowing.clear
-        finally:
-            closed.set()
-            server.shutdown()
-
-
 def test_an_edit_made_while_every_connection_is_stalled_still_takes_effect(kube):
-    server = urlsplit(yaml.safe_load(kube.kubeconfig.read_text())["clusters"][0]["cluster"]["server"])
     kube.apply(service())
-    with (
-        stalling_proxy((server.hostname, server.port)) as (port, stall),
-        operator(install(kube, server=f"https://127.0.0.1:{port}", KVFERRY_WATCH_TIMEOUT="2")),
-    ):
+    with relay(kube) as wire, operator(install(kube, server=wire.url, KVFERRY_WATCH_TIMEOUT="1")):
         kube.await_reason("Unschedulable")
-        stall()
+        wire.stall()
         kube.patch("kvf/smol", {"spec": {"decode": {"replicas": 2}}})
         eventually(lambda: kube.get("deployment/smol-decode")["spec"]["replicas"] == 2)
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from tests.operator import hub
 from tests.operator.kube import CHECKOUT, eventually, operator, service
 
 
@@ -26,7 +27,7 @@ def mark_pods_ready(kube):
 def test_the_minimal_example_becomes_ready_and_leaves_nothing_when_deleted(kube):
     kube.apply(yaml.safe_load((CHECKOUT / "examples/minimal.yaml").read_text()))
     assert "no nodes" in kube.await_reason("Unschedulable")["message"]
-    assert set(kube.children()) == {
+    assert {name for name in kube.children() if not name.startswith(("ControllerRevision", "PodDisruption"))} == {
         "Secret/smol-keys",
         "Service/smol",
         "Ingress/smol",
@@ -40,6 +41,7 @@ def test_the_minimal_example_becomes_ready_and_leaves_nothing_when_deleted(kube)
     kube.await_reason("Ready")
     row = kube("get", "kvf", "--no-headers").split()
     assert row[:6] == ["smol", "True", "Ready", "1", "2", "http://llm.example.com"]
+    eventually(lambda: {("Warning", "Unschedulable"), ("Normal", "Ready")} <= set(kube.events()))
     metadata = kube.get("kvf/smol")["metadata"]
     assert "finalizers" not in metadata and not [name for name in metadata["annotations"] if "kopf" in name]
 
@@ -98,13 +100,33 @@ def test_edited_and_deleted_children_are_repaired_and_what_others_own_is_kept(ku
     assert (decode["spec"]["replicas"], decode["metadata"]["annotations"]["example.com/team"]) == (3, "search")
 
 
-def test_a_users_own_api_key_is_kept_and_restarts_the_gateways(kube):
+def test_a_users_own_api_key_is_kept_and_restarts_nothing(kube):
     kube.apply(service())
     kube.await_reason("Unschedulable")
     kube.patch("secret/smol-keys", {"stringData": {"api-key": "mine\n"}})
-    eventually(lambda: kube.get("deployment/smol-gateway")["metadata"]["generation"] == 2)
+    kube("delete", "service/smol")
+    eventually(lambda: kube.get("service/smol"))
     assert kube.get("secret/smol-keys")["data"]["api-key"] == "bWluZQo="
-    assert kube.get("deployment/smol-decode")["metadata"]["generation"] == 1
+    assert {child["metadata"]["generation"] for child in kube.children(kinds="deployments").values()} == {1}
+
+
+def test_an_outside_autoscaler_finds_the_decode_pods_and_is_not_undone(kube):
+    kube.apply(service(prefill={"replicas": 0}, decode={"replicas": 1}))
+    kube.await_reason("Unschedulable")
+    kube("scale", "kvf/smol", "--replicas=3")
+    path = f"/apis/serving.kvferry.dev/v1alpha1/namespaces/{kube.namespace}/inferenceservices/smol/scale"
+    eventually(lambda: json.loads(kube("get", "--raw", path))["status"]["replicas"] == 3)
+    selector = json.loads(kube("get", "--raw", path))["status"]["selector"]
+    eventually(lambda: len(kube("get", "pods", "-oname", "-l", selector).split()) == 3)
+    assert kube.get("kvf/smol")["spec"]["decode"]["replicas"] == 3
+
+
+def test_turning_the_autoscaler_on_keeps_the_workers_that_there_are(kube):
+    kube.apply(service(decode={"replicas": 3}))
+    kube.await_reason("Unschedulable")
+    kube.apply(service(decode={"maxReplicas": 8}))
+    kube.await_reason("Unschedulable")
+    assert kube.get("deployment/smol-decode")["spec"]["replicas"] == 3
 
 
 def test_an_object_that_is_not_ours_is_left_alone_and_delays_no_other_service(kube):
@@ -114,9 +136,25 @@ def test_an_object_that_is_not_ours_is_left_alone_and_delays_no_other_service(ku
     kube.apply(service("other"))
     assert "Service smol" in kube.await_reason("NameTaken")["message"]
     kube.await_reason("Unschedulable", "other")
-    assert kube.get("service/smol") == theirs and not kube.children()
+    assert kube.get("service/smol") == theirs and not kube.children(kinds="deployments")
     kube("delete", "service/smol")
     kube.await_reason("Unschedulable")
+
+
+def test_an_unknown_model_is_named_and_a_silent_hub_delays_no_other_service(kube):
+    kube.apply(service("silent", model={"name": hub.SILENT}))
+    kube.apply(service("absent", model={"name": hub.ABSENT}))
+    kube.apply(service())
+    kube.await_reason("Unschedulable")
+    assert hub.ABSENT in kube.await_reason("ModelNotFound", "absent")["message"]
+    eventually(lambda: ("Warning", "ModelNotFound") in kube.events("absent"))
+    assert not kube.children("silent", "deployments")
+
+
+def test_a_route_without_the_gateway_api_says_what_to_install(kube):
+    kube.apply(service(httpRoute={"parentRefs": [{"name": "public"}]}))
+    assert "Gateway API" in kube.await_reason("ApplyFailed")["message"]
+    assert len(kube.children(kinds="deployments")) == 4
 
 
 def test_a_spec_that_only_the_operator_or_a_child_can_refuse_is_explained_in_the_status(kube):

@@ -2,6 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from kvferry_operator.events import Event, news
 from kvferry_operator.owner import COMPONENT
 from kvferry_operator.status import Cause, describe
 
@@ -109,3 +110,26 @@ def test_a_transition_time_moves_only_when_its_condition_flips():
     assert describe(stored, deployments(), [], later) == first
     flipped = describe(stored, deployments(redis={"readyReplicas": 0}), [], later)
     assert [c.last_transition_time for c in flipped.conditions] == ["2030-01-01T01:00:00Z", "2030-01-01T00:00:00Z"]
+
+
+@pytest.mark.parametrize(("wakes", "available"), [(True, "True"), (False, "False")])
+def test_a_service_at_zero_is_ready_and_is_available_if_a_request_wakes_it(wakes, available):
+    asleep = deployments(decode={"replicas": 0, "updatedReplicas": 0, "readyReplicas": 0})
+    asleep[2]["spec"]["replicas"] = 0
+    ready, answering = describe(RESOURCE, asleep, [], NOW, wakes=wakes).conditions
+    assert (ready.status, ready.reason, answering.status) == ("True", "ScaledToZero", available)
+
+
+def test_a_service_with_an_outside_redis_is_ready_without_its_deployment():
+    assert reasons(describe(RESOURCE, deployments()[:3], [], NOW)) == ["Ready", "Available"]
+
+
+def test_an_event_tells_of_each_change_in_status_once():
+    def status(reason, message="", **more):
+        return {"conditions": [{"type": "Ready", "reason": reason, "message": message}], **more}
+
+    assert list(news({}, status("OutOfMemory", "m"))) == [Event("OutOfMemory", "m", warning=True)]
+    assert not list(news(status("Starting", "1 of 3"), status("Starting", "2 of 3")))
+    found = status("Ready", autoscaling={"lastDecision": "up"}, transfer={"warning": "slow"})
+    assert list(news(status("Ready"), found)) == [Event("Scaled", "up"), Event("SlowTransfer", "slow", warning=True)]
+    assert not list(news(found, found))

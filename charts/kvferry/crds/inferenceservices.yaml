@@ -1057,6 +1057,34 @@ spec:
                 - readyReplicas
                 type: object
                 description: The Redis pod.
+              rollout:
+                properties:
+                  phase:
+                    description: Complete, Waiting (for the hub), Progressing, Returning or Failed.
+                    enum:
+                    - Complete
+                    - Waiting
+                    - Progressing
+                    - Returning
+                    - Failed
+                    type: string
+                  message:
+                    description: What is being done, or why it failed.
+                    type: string
+                  revision:
+                    description: Names the pod templates that were last rolled out in full.
+                    type: string
+                  targetRevision:
+                    description: Names the pod templates that are being rolled out.
+                    type: string
+                  modelCommit:
+                    description: The hub commit that the pods of that last revision load.
+                    type: string
+                required:
+                - phase
+                - message
+                type: object
+                description: How far the pods are on their way to the spec.
               transfer:
                 properties:
                   transports:
