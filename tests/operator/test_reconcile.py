@@ -24,7 +24,7 @@ def mark_pods_ready(kube):
         kube("patch", name, "--subresource=status", "-p", json.dumps(ready))
 
 
-def test_the_minimal_example_becomes_ready_and_leaves_nothing_when_deleted(kube):
+def test_the_minimal_example_becomes_ready_and_stays_available_through_a_change(kube):
     kube.apply(yaml.safe_load((CHECKOUT / "examples/minimal.yaml").read_text()))
     assert "no nodes" in kube.await_reason("Unschedulable")["message"]
     assert {name for name in kube.children() if not name.startswith(("ControllerRevision", "PodDisruption"))} == {
@@ -50,13 +50,11 @@ def test_the_minimal_example_becomes_ready_and_leaves_nothing_when_deleted(kube)
     conditions = kube.get("kvf/smol")["status"]["conditions"]
     assert {c["type"]: c["status"] for c in conditions} == {"Ready": "False", "Available": "True"}
 
-    kube("delete", "kvf/smol", "--wait=false")
-    eventually(lambda: not kube.children())
-
 
 @pytest.mark.parametrize("example", ["gpu", "volume"])
 def test_the_pods_of_an_example_are_admitted_at_the_restricted_level(kube, example):
     resource = yaml.safe_load((CHECKOUT / f"examples/{example}.yaml").read_text())
+    kube("create", "secret", "generic", "hub", "--from-literal=token=t")
     kube.apply(resource)
     eventually(lambda: len(kube.children(resource["metadata"]["name"], "pods")) == 5)
 
@@ -68,7 +66,8 @@ def test_a_change_reaches_the_children_prunes_the_unwanted_and_keeps_the_secrets
     kube.apply(service(decode={"replicas": 3}, networkPolicy={"enabled": False}))
     kube.await_reason("Unschedulable")
     after = kube.children()
-    assert set(before) - set(after) == {"Ingress/smol", "NetworkPolicy/smol-internal", "NetworkPolicy/smol-gateway"}
+    pruned = {name for name in before.keys() - after.keys() if not name.startswith("ControllerRevision")}
+    assert pruned == {"Ingress/smol", "NetworkPolicy/smol-internal", "NetworkPolicy/smol-gateway"}
     assert after["Secret/smol-keys"] == before["Secret/smol-keys"]
     decode = after["Deployment/smol-decode"]["spec"]
     assert decode["replicas"] == 3 and "KVFERRY_MAX_MODEL_LEN" not in str(decode)
@@ -165,3 +164,16 @@ def test_a_spec_that_only_the_operator_or_a_child_can_refuse_is_explained_in_the
     assert message.startswith("Deployment smol-decode") and "less than or equal to memory limit" in message
     kube.apply(service())
     kube.await_reason("Unschedulable")
+
+
+# Last, since the garbage collector takes half a minute to learn of a new kind of resource.
+def test_a_deleted_service_leaves_nothing_and_its_name_can_be_used_again(kube):
+    kube.apply(service())
+    kube.await_reason("Unschedulable")
+    first = kube.get("secret/smol-keys")["data"]
+    kube("delete", "kvf/smol", "--wait=false")
+    kube.apply(service())
+    kube.await_reason("Unschedulable")
+    assert kube.get("secret/smol-keys")["data"] != first
+    kube("delete", "kvf/smol", "--wait=false")
+    eventually(lambda: not kube.children())
