@@ -84,8 +84,8 @@ def decide(
     scene = observe(wanted, live, pods, now)
     number, stored = load(children)
     record = stored
-    if not record and live.keys() >= {"gateway", "prefill", "decode"}:
-        record = Record(serving=adopted(resource, fleet, live))
+    if not record and live:
+        record = Record(serving=adopted(resource, fleet, list(children.values())))
     answer = None
     while record and record.move:
         outdated = not satisfies(record.move.target, resource, fleet)

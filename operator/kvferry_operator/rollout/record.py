@@ -8,7 +8,7 @@ pass that read an outdated state cannot overwrite a newer one.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from hashlib import sha256
@@ -105,21 +105,23 @@ def fresh(resource: Manifest, fleet: Fleet, commit: str | None) -> Revision:
     return _revision(resource, fleet, resource["spec"], commit, templates)
 
 
-def adopted(resource: Manifest, fleet: Fleet, live: Mapping[str, Manifest]) -> Revision:
+def adopted(resource: Manifest, fleet: Fleet, children: Sequence[Manifest]) -> Revision:
     """What runs in a service that has no record, as after an upgrade from an operator that kept none."""
-    templates = {}
-    for component, deployment in live.items():
+    status = resource.get("status", {})
+    rollout = status.get("rollout", {})
+    templates = dict(fresh(resource, fleet, rollout.get("modelCommit")).templates)  # for any that has been deleted
+    for component, deployment in deployments(children).items():
         template = deployment["spec"]["template"]
         # The other annotations, such as that of `kubectl rollout restart`, must stay their writers' to change.
         ours = {name: text for name, text in template["metadata"].get("annotations", {}).items() if GROUP in name}
         templates[component] = _annotated(template, ours)
-    status = resource.get("status", {})
-    rollout = status.get("rollout", {})
     reasons = {condition["reason"] for condition in status.get("conditions", [])}
     applied = (
         status.get("observedGeneration") == resource["metadata"]["generation"]
         and rollout.get("phase", "Complete") == "Complete"
-        and reasons.isdisjoint({"InvalidSpec", "ApplyFailed", "NameTaken"})
+        and reasons.isdisjoint({"ApplyFailed", "NameTaken"})
+        # An older operator also refuses a spec that it has long applied, once a newer CRD adds defaults to it.
+        and ("InvalidSpec" not in reasons or _written([resource]) <= _written(children))
     )
     return _revision(resource, fleet, resource["spec"] if applied else None, rollout.get("modelCommit"), templates)
 
@@ -152,6 +154,12 @@ def hub_model(spec: Manifest | None) -> tuple[str, str | None] | None:
 
 def nudge(resource: Manifest) -> str | None:
     return resource["metadata"].get("annotations", {}).get(NUDGE)
+
+
+def _written(manifests: Iterable[Manifest]) -> str:
+    """When the spec of any of them was last changed, as a time that sorts as text."""
+    entries = (entry for manifest in manifests for entry in manifest["metadata"].get("managedFields", []))
+    return max((entry.get("time", "") for entry in entries if "f:spec" in entry.get("fieldsV1", {})), default="")
 
 
 def _revision(

@@ -113,6 +113,6 @@ def _lasting_fault(pod: Manifest, age_seconds: float) -> Cause | None:
     restarts = max((container.get("restartCount", 0) for container in containers), default=0)
     for reason, message in faults(pod):
         stuck = reason in ("ImageUnavailable", "CannotStart") and age_seconds >= _FAULT_SECONDS
-        if stuck or restarts >= _CRASHES:
+        if stuck or (restarts >= _CRASHES and reason != "Unschedulable"):
             return Cause(reason, f"pod {pod['metadata']['name']}: {message}")
     return None
