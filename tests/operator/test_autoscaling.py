@@ -3,6 +3,9 @@ from itertools import pairwise
 
 import pytest
 
+from benchmarks.autoscaling.compare import Targets, autoscaled, smallest_fixed
+from benchmarks.autoscaling.day import reshape
+from benchmarks.traces.trace import Arrival, Trace
 from kvferry_operator.autoscaling.policy import Goal, Policy
 from kvferry_operator.autoscaling.reading import Load, Reading, Report, Totals, Worker, load_between
 from kvferry_operator.autoscaling.transfer import slow_transfer
@@ -38,16 +41,16 @@ def test_the_same_work_in_bursts_needs_more_workers_for_a_tight_target_than_for_
     def bursts(now, ready):
         return {"prompt_work": 0 if now % 20 else 20 * 1.5}
 
-    assert run("prefill", 1500, bursts)[-1] == 10
-    assert run("prefill", 1500, bursts, goal=GOAL._replace(first_token_seconds=60))[-1] == 2
+    assert run("prefill", 800, bursts)[-1] == 8
+    assert run("prefill", 800, bursts, goal=GOAL._replace(first_token_seconds=60))[-1] == 2
 
 
 def test_a_standing_queue_is_answered_before_the_window_shows_it():
     def surge(now, ready):
-        return {"prompt_work": 2 * 6, "queued_work": 5 * (now - 700)} if now > 700 else {"prompt_work": 1}
+        return {"prompt_work": 2 * 6, "queued_work": 10 * (now - 700)} if now > 700 else {"prompt_work": 1}
 
-    counts = run("prefill", 750, surge, goal=GOAL._replace(first_token_seconds=20))
-    assert (counts[350], counts[-1] >= 7) == (1, True)
+    counts = run("prefill", 790, surge, goal=GOAL._replace(first_token_seconds=20))
+    assert (counts[350], counts[-1] >= 6) == (1, True)
 
 
 def test_one_long_prompt_starts_no_second_worker():
@@ -60,7 +63,7 @@ def test_decode_follows_its_kv_cache():
 
 @pytest.mark.parametrize("replicas", [1, 15])
 def test_decode_settles_near_the_fewest_workers_whose_steps_meet_the_target(replicas):
-    counts = run("decode", 5000, lambda now, ready: {"token_seconds": 0.02 + 0.45 / ready}, replicas)
+    counts = run("decode", 9000, lambda now, ready: {"token_seconds": 0.02 + 0.45 / ready}, replicas)
     assert set(counts[-500:]) == {6}
 
 
@@ -70,10 +73,10 @@ def test_a_target_that_no_worker_can_meet_starts_no_more_workers_than_requests()
 
 def test_a_growing_load_is_met_earlier_when_workers_start_slowly():
     def ramp(now, ready):
-        return {"room": 1 + now / 100}
+        return {"room": 1 + now / 200}
 
-    quick, slow = (run("decode", 600, ramp, goal=GOAL._replace(startup_seconds=each))[-1] for each in (2, 300))
-    assert slow > quick >= 7
+    quick, slow = (run("decode", 1000, ramp, goal=GOAL._replace(startup_seconds=each))[-1] for each in (2, 600))
+    assert slow > quick >= 6
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
@@ -133,3 +136,16 @@ def test_transfer_that_is_slower_than_computing_is_one_steady_warning():
     assert "9,000 tokens/s over tcp/eth0" in warning
     assert slow_transfer(fleet(21_000, 1), warning) == warning
     assert slow_transfer(fleet(50_000, 1), warning) is None
+
+
+def test_the_simulated_day_costs_less_autoscaled_than_on_the_smallest_fixed_fleet():
+    noise = random.Random(0)
+    arrivals = [Arrival(second, noise.randrange(1000, 8000), 100, []) for second in range(200)]
+    day, targets = reshape(Trace("even", arrivals), peak_per_second=8, seconds=14_400), Targets(10, 0.05)
+    night, noon = (((day.seconds > start) & (day.seconds < start + 200)).sum() for start in (0, 7100))
+    assert noon / night == pytest.approx(4, rel=0.02)
+    prefills, decodes, fixed = smallest_fixed(day, 14_400, targets)
+    scaled = autoscaled(day, 14_400, targets).outcome
+    assert (prefills, decodes, fixed.worker_hours) == (4, 1, pytest.approx(20))  # noon takes 8 * 4500 tokens a second
+    assert scaled.worker_hours < fixed.worker_hours
+    assert scaled.met >= 0.95

@@ -1,6 +1,6 @@
 """How many workers each role should have. It does no I/O and reads no clock, so a simulation runs it unchanged.
 
-A role gets the fewest workers that would have met its target over the last minutes, with the load's growth carried
+A role gets the fewest workers that would have met its target over the last half hour, with the load's growth carried
 forward to when a new worker would be ready. It grows at once, and shrinks only to the most that it has lately wanted.
 """
 
@@ -15,15 +15,16 @@ from typing import NamedTuple
 from kvferry_operator.autoscaling.reading import Load
 from kvferry_protocol.settings import Role
 
-WINDOW_SECONDS = 600.0
+WINDOW_SECONDS = 1800.0  # long, since every worker that comes and goes costs a start-up; surges are seen apart
 LEAST_SECONDS = 30.0  # a shorter history is taken to follow quiet, so that one request is not a trend
-SIZING_SECONDS = 10.0
+SIZING_SECONDS = 30.0
 CALM_SECONDS = 120.0  # before shrinking, or two start-ups if that is longer
-LATE_SHARE = 0.05  # of the work, that may miss the target
-QUEUE_SHARE = 0.5  # of the first-token target, that may be spent queueing; the rest computes the prompt
-MOST_BUSY = 0.95
-MOST_FULL = 0.95
-NOISE = 1.25  # a load that grew by less is steady
+LATE_SHARE = 0.05  # that may miss a target
+MOST_BUSY = 0.97  # of prefill's time, on average
+MOST_FULL = 0.92  # of decode's room
+# What makes a surge, if it lasts: a queue of this many first-token targets, or this many times the room there is.
+SURGE_TARGETS, SURGE_ROOM = 3, 1.8
+NOISE = 1.5  # a load that grew by less within the window is steady
 MOST_GROWTH = 2.0
 
 
@@ -82,7 +83,9 @@ class Policy:
             return Decision(1, "a request came")
         if now - self._sized_at >= SIZING_SECONDS:
             self._sized_at = now
-            self._need = (_size_prefill if self._role == "prefill" else _size_decode)(list(self._loads), goal)
+            need = (_size_prefill if self._role == "prefill" else _size_decode)(list(self._loads), goal)
+            # One request is served by one worker of a role, however long it takes.
+            self._need = need._replace(replicas=min(need.replicas, max(load.requests for load in self._loads)))
             self._wishes.append((now, min(self._need.replicas, goal.most)))
         while self._wishes and self._wishes[0][0] < now - max(CALM_SECONDS, 2 * goal.startup_seconds):
             self._wishes.popleft()
@@ -93,23 +96,31 @@ class Policy:
 
 
 def _size_prefill(loads: Sequence[Load], goal: Goal) -> Decision:
-    allowed_seconds = QUEUE_SHARE * goal.first_token_seconds
-    growth = _growth([load.prompt_work for load in loads], loads, goal)
+    works = [load.prompt_work for load in loads]
+    growth = _growth(works, loads, goal)
     arrivals = [(load.prompt_work * growth, load.seconds) for load in loads]
-    busy = sum(work for work, _ in arrivals) / max(sum(load.seconds for load in loads), LEAST_SECONDS)
-    # More workers than prompts would not help: one prompt is computed by one worker, however long it takes.
-    useful = max(load.requests for load in loads)
-    counts = range(max(math.ceil(busy / MOST_BUSY), 1), min(goal.most, useful))
-    steady = counts.start + bisect_left(counts, True, key=lambda count: _keeps_up(arrivals, count, allowed_seconds))
-
-    # A queue that has stood for a while is a surge, which the window would be slow to show.
+    counts = range(max(math.ceil(_mean(works, loads) * growth / MOST_BUSY), 1), goal.most)
+    need = counts.start + bisect_left(counts, True, key=lambda n: _keeps_up(arrivals, n, goal.first_token_seconds))
     recent = _last(loads, LEAST_SECONDS)
     standing = min(load.queued_work for load in recent)
-    if len(recent) < len(loads) and standing > goal.first_token_seconds * max(loads[-1].prefills, 1):
-        rate = sum(load.prompt_work for load in recent) / sum(load.seconds for load in recent)
-        surge = math.ceil(rate / MOST_BUSY + standing / max(goal.startup_seconds, CALM_SECONDS))
-        steady = max(steady, surge)
-    return Decision(min(steady, useful), "prompts queue for too long")
+    if len(recent) < len(loads) and standing > SURGE_TARGETS * goal.first_token_seconds * loads[-1].prefills:
+        need = max(need, math.ceil(_mean(works[-len(recent) :], recent) + standing / WINDOW_SECONDS))
+    return Decision(need, "prompts queue for too long")
+
+
+def _size_decode(loads: Sequence[Load], goal: Goal) -> Decision:
+    works = [load.room * load.seconds for load in loads]
+    room = math.ceil(_mean(works, loads) * _growth(works, loads, goal) / MOST_FULL)
+    recent = _last(loads, LEAST_SECONDS)
+    standing = min(load.room for load in recent)
+    if len(recent) < len(loads) and standing > SURGE_ROOM * loads[-1].decodes:
+        room = max(room, math.ceil(standing))
+    # Steps shorten by less than in proportion to added workers, so this nears the count from one side and never passes
+    # it. A worker with one request is as fast as it gets, whatever the target.
+    shares = [min(load.decodes * load.token_seconds / goal.inter_token_seconds, load.requests) for load in loads]
+    usual = sorted(shares)[int((len(shares) - 1) * (1 - LATE_SHARE))]
+    pace = math.ceil(max(usual, min(shares[-len(recent) :]))) if len(recent) < len(loads) else 0
+    return Decision(room, "the KV cache or the seats are full") if room > pace else Decision(pace, "steps are slow")
 
 
 def _keeps_up(arrivals: list[tuple[float, float]], workers: int, allowed_seconds: float) -> bool:
@@ -124,27 +135,6 @@ def _keeps_up(arrivals: list[tuple[float, float]], workers: int, allowed_seconds
     return late <= LATE_SHARE * max(total, 0)
 
 
-def _size_decode(loads: Sequence[Load], goal: Goal) -> Decision:
-    room = _usual_peak([load.room / MOST_FULL for load in loads], loads, goal)
-    # Steps shorten by less than in proportion to added workers, so this nears the count from one side and never passes
-    # it. A worker with one request is as fast as it gets, whatever the target.
-    shares = [min(load.decodes * load.token_seconds / goal.inter_token_seconds, load.requests) for load in loads]
-    pace = min(_usual_peak(shares, loads, goal), max(load.requests for load in loads))
-    return Decision(
-        math.ceil(max(room, pace)), "the KV cache or the seats are full" if room > pace else "steps are slow"
-    )
-
-
-def _usual_peak(needs: list[float], loads: Sequence[Load], goal: Goal) -> float:
-    """What all but the highest needs come to, or what has stood throughout the last moments if that is more."""
-    if loads[-1].at - loads[0].at < SIZING_SECONDS:
-        return 0
-    ranked = sorted(needs)
-    usual = ranked[int((len(ranked) - 1) * (1 - LATE_SHARE))]
-    recent = needs[-len(_last(loads, LEAST_SECONDS)) :]
-    return max(usual, min(recent), sum(recent) / len(recent) * _growth(needs, loads, goal))
-
-
 def _growth(amounts: list[float], loads: Sequence[Load], goal: Goal) -> float:
     """By how much the load will exceed the window's mean when a worker that starts now is ready."""
     span, half = loads[-1].at - loads[0].at, len(amounts) // 2
@@ -155,6 +145,10 @@ def _growth(amounts: list[float], loads: Sequence[Load], goal: Goal) -> float:
         return 1
     slope = (later - earlier) / (span / 2)
     return min(1 + slope * (span / 2 + goal.startup_seconds) / ((earlier + later) / 2), MOST_GROWTH)
+
+
+def _mean(works: list[float], loads: Sequence[Load]) -> float:
+    return sum(works) / max(sum(load.seconds for load in loads), LEAST_SECONDS)
 
 
 def _last(loads: Sequence[Load], seconds: float) -> Sequence[Load]:

@@ -1,0 +1,1 @@
+"""Simulates the autoscaler over a day, against the smallest fixed fleet."""
