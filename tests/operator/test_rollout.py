@@ -97,6 +97,7 @@ def test_a_broken_revision_is_given_up_once_while_the_old_one_serves(size, image
     world.edit(image=image)
     assert world.settle().phase == "Failed"
     assert world.plan.cause.reason == reason
+    assert image == "crashes-redis" or not world.made["redis"]
     assert (world.images(), counts(world), world.queued_seconds) == ({"v1"}, size[1:], 0)
     world.made.clear()
     world.edit(gateway={"replicas": 3})

@@ -76,7 +76,8 @@ def shape(record: Record, component: str, scene: Scene) -> Manifest:
     move = record.move
     revision = record.serving
     if move:
-        own_stage = component if component in _STAGES else "rest"
+        # Redis is the last to change and the first to come back, so it never runs a revision that is being undone.
+        own_stage = component if component in _STAGES else _STAGES[0 if move.returning else -1]
         revision = move.target if _STAGES.index(move.stage) >= _STAGES.index(own_stage) else move.source
     if (template := revision.templates.get(component)) is None:
         return {}
