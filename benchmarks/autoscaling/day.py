@@ -1,4 +1,4 @@
-"""Makes a day of traffic from a trace. The requests' sizes, order and bursts are the trace's; only its clock is bent."""
+"""Makes a day of traffic from a trace. Sizes, order and bursts are the trace's; only its clock is bent."""
 
 from __future__ import annotations
 

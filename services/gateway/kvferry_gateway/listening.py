@@ -13,7 +13,7 @@ from kvferry_protocol.settings import GatewaySettings
 
 
 def api_keys(settings: GatewaySettings, host: str) -> list[str]:
-    """The bare keys that a gateway listening on `host` accepts. With none, and no file of keys or tenants, it is open."""
+    """The bare keys that a gateway listening on `host` accepts. With none, and no file of any, it is open."""
     if settings.tenants_file:
         tenants_file.parse(tenants_file.read(settings.tenants_file))  # a mistake is named before the model is fetched
     for path in settings.api_key_file:
