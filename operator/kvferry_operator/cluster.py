@@ -18,7 +18,7 @@ from kvferry_operator.spec import API_VERSION, KIND, Manifest
 
 WATCHED_KINDS = {KIND: API_VERSION, "Pod": "v1", **CHILD_KINDS}
 AUTOSCALER = "kvferry-autoscaler"  # the field manager of replica counts that the spec leaves open
-CONNECTIONS = 32
+CONNECTIONS = 512  # opened as needed; so many that services stuck on a webhook leave some for the rest
 
 _VERSIONS = WATCHED_KINDS | {"Event": "v1"}
 

@@ -12,7 +12,7 @@ from kvferry_operator.spec import API_VERSION, KIND, Manifest
 from kvferry_protocol.logs import log
 
 _LONGEST_MESSAGE = 1024
-_CALM_REASONS = {"Ready", "ScaledToZero", "Resolving", "Starting", "Updating"}  # The others are warnings.
+_CALM_REASONS = {"Ready", "ScaledToZero", "Starting", "Updating"}  # The others are warnings.
 
 
 class Event(NamedTuple):
@@ -27,7 +27,8 @@ def news(before: Manifest, after: Manifest) -> Iterator[Event]:
     def ready(status: Manifest) -> Manifest:
         return next((condition for condition in status.get("conditions", []) if condition["type"] == "Ready"), {})
 
-    if (reason := ready(after)["reason"]) != ready(before).get("reason"):
+    # Asking the hub is a moment of every creation.
+    if (reason := ready(after)["reason"]) not in (ready(before).get("reason"), "Resolving"):
         yield Event(reason, ready(after)["message"], reason not in _CALM_REASONS)
     if (decision := after.get("autoscaling", {}).get("lastDecision")) != before.get("autoscaling", {}).get(
         "lastDecision"

@@ -39,8 +39,22 @@ def main(settings: OperatorSettings) -> None:
     )
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """Event handlers need no diff, and kopf's copy of each object for one was a quarter of the operator's work."""
+
+    def build(self, **_: Any) -> Any:
+        return None
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
 def _kopf_settings(settings: OperatorSettings) -> kopf.OperatorSettings:
     tuning = kopf.OperatorSettings()
+    tuning.persistence.diffbase_storage = _NoDiffs()
     tuning.posting.enabled = False
     tuning.scanning.disabled = True  # It needs cluster-wide rights, and without them kopf silently watches nothing.
     tuning.watching.server_timeout = settings.watch_timeout

@@ -9,16 +9,18 @@ import asyncio
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from kvferry_operator.cluster import CONNECTIONS
 from kvferry_protocol.logs import log
 
-_THREADS = 512  # made as needed; so many that services stuck on a webhook or the hub leave some for the rest
 _ROUTINE_SECONDS = 300
 _LONGEST_RETRY_SECONDS = 30
-_REST_SECONDS = 0.2  # between two passes over one service: the first one's writes set off a burst of events
+_REST_SECONDS = 0.1  # between two passes over one service: the first one's writes set off a burst of events
+# Passes take turns, or hundreds of new services would swamp the API server. One that is stuck loses its turn.
+_TURNS, _TURN_SECONDS = 8, 3
 
 
 class Outcome(NamedTuple):
@@ -39,7 +41,8 @@ class Passes(Generic[S]):
     def __init__(self, new_service: Callable[[str, str, Callable[[], object]], S]) -> None:
         """`new_service(namespace, name, wake)` may keep `wake`, to ask for a pass from any thread."""
         self._new_service = new_service
-        self._threads = ThreadPoolExecutor(_THREADS, "pass")
+        self._threads = ThreadPoolExecutor(CONNECTIONS, "pass")
+        self._turns = asyncio.Semaphore(_TURNS)
         self._loops: dict[tuple[str, str], tuple[S, asyncio.Event, asyncio.Task[None]]] = {}
 
     def request(self, namespace: str, name: str) -> S:
@@ -61,11 +64,15 @@ class Passes(Generic[S]):
         retry_seconds = 0
         routine = loop.time() + _ROUTINE_SECONDS * random.uniform(0.5, 1)  # so that services do not all read at once
         while True:
-            wake.clear()
-            if afresh := loop.time() >= routine:
-                routine = loop.time() + _ROUTINE_SECONDS
+            # One that failed takes no turn, so that broken services, however many, never fill the queue.
+            async with nullcontext() if retry_seconds else self._turns:
+                wake.clear()
+                if afresh := loop.time() >= routine:
+                    routine = loop.time() + _ROUTINE_SECONDS
+                running = loop.run_in_executor(self._threads, service.run, afresh)
+                await asyncio.wait([running], timeout=_TURN_SECONDS)
             try:
-                outcome = await loop.run_in_executor(self._threads, service.run, afresh)
+                outcome = await running
             except Exception as error:
                 log.warning("%s/%s: will try again after %r", namespace, name, error)
                 log.debug("the pass failed here", exc_info=True)

@@ -27,6 +27,7 @@ from kvferry_operator.settings import OperatorSettings
 from kvferry_operator.spec import Manifest, Spec
 from kvferry_operator.status import describe
 from kvferry_operator.view import Key, View
+from kvferry_protocol.logs import log
 
 
 class Reconciler:
@@ -123,7 +124,13 @@ class _Service:
         self, resource: Manifest, spec: Spec, children: dict[Key, Manifest], pods: list[Manifest], now: datetime
     ) -> Plan:
         fleet = Fleet(self.owner, spec, credentials.complete(self._secrets(children)), self._settings)
-        return self._rollouts.plan(resource, fleet, children, pods, now)
+        try:
+            return self._rollouts.plan(resource, fleet, children, pods, now)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            # No schema checks a podTemplate's spec, and status must not go on describing an earlier spec.
+            log.debug("planning failed here", exc_info=True)
+            message = f"cannot make pods from this spec ({type(error).__name__}: {error}); check its podTemplate fields"
+            raise Refusal("InvalidSpec", message) from error
 
     def _converge(self, spec: Spec, plan: Plan, children: Mapping[Key, Manifest]) -> None:
         for role in ROLES:

@@ -16,7 +16,8 @@ def passes_of(run):
     return Passes(lambda namespace, name, wake: SimpleNamespace(run=lambda afresh: run(name, wake)))
 
 
-async def test_a_burst_of_events_during_a_pass_costs_one_more_and_stuck_services_hold_up_no_other():
+async def test_a_burst_of_events_during_a_pass_costs_one_more_and_stuck_services_hold_up_no_other(monkeypatch):
+    monkeypatch.setattr("kvferry_operator.passes._TURN_SECONDS", 0.01)
     started, release, stuck = [], threading.Event(), [f"stuck-{number}" for number in range(100)]
 
     def run(name, wake):

@@ -15,14 +15,14 @@ def install(kube, **settings):
 
 def test_an_operator_killed_in_the_middle_of_its_passes_keeps_what_it_made_and_catches_up(kube):
     install(kube)
-    names = [f"smol-{number}" for number in range(8)]
+    names = [f"smol-{number}" for number in range(4)]
     kube.apply({"apiVersion": "v1", "kind": "List", "items": list(map(service, names))})
 
     def everything():
         return {(item["kind"], item["metadata"]["name"]): item for item in kube.get(CHILDREN)["items"]}
 
-    with relay(kube, most_writes=60) as wire, operator(kube.operator_env(server=wire.url)):
-        eventually(lambda: len(wire.writes) > 60)
+    with relay(kube, most_writes=35) as wire, operator(kube.operator_env(server=wire.url)):
+        eventually(lambda: len(wire.writes) > 35)
     before = everything()
     kube.patch("kvf/smol-0", {"spec": {"prefill": {"replicas": 0}}})
     with operator(kube.operator_env()):

@@ -1,6 +1,9 @@
 """One operator process, watching every namespace of a real API server."""
 
+import base64
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import yaml
@@ -17,9 +20,9 @@ def running(control_plane):
         assert process.wait(60) == 0
 
 
-def mark_pods_ready(kube):
+def mark_pods_ready(kube, **more):
     """Say of each pod what a kubelet would, since this cluster has none."""
-    ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
+    ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}], **more}}
     for name in kube.children(kinds="pods"):
         kube("patch", name, "--subresource=status", "-p", json.dumps(ready))
 
@@ -128,6 +131,42 @@ def test_turning_the_autoscaler_on_keeps_the_workers_that_there_are(kube):
     assert kube.get("deployment/smol-decode")["spec"]["replicas"] == 3
 
 
+def test_a_held_request_wakes_a_service_and_status_tells_what_the_gateways_saw(kube):
+    report, keys = {"gateway": {"id": "g"}, "workers": []}, set()
+
+    class Gateway(BaseHTTPRequestHandler):
+        def do_GET(self):
+            keys.add(self.headers["Authorization"])
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(report).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Gateway) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        ports = [{"containerPort": 8000, "$patch": "delete"}, {"name": "http", "containerPort": server.server_port}]
+        gateway = {"replicas": 1, "podTemplate": {"spec": {"containers": [{"name": "gateway", "ports": ports}]}}}
+        kube.apply(service(gateway=gateway, prefill={"replicas": 0}, decode={"minReplicas": 0, "maxReplicas": 2}))
+        kube.await_reason("Unschedulable")
+        kube("scale", "deployment/smol-decode", "--replicas=0")
+        eventually(lambda: len(kube.children(kinds="pods")) == 2)
+        mark_pods_ready(kube, podIP="127.0.0.1")
+        kube.await_reason("ScaledToZero")
+        fetched = {"prompt_tokens_by_source": {"peer": 10_000}, "transfer_seconds": 10, "transports_used": ["tcp"]}
+        report |= {"held": 1, "ever_held": 1}
+        eventually(lambda: kube.get("deployment/smol-decode")["spec"]["replicas"] == 1)
+        report["workers"] = [
+            {"id": "p", "role": "prefill", "prompt_tokens_per_second": 5000},
+            {"id": "d", "role": "decode", **fetched},
+        ]
+        eventually(lambda: {("Normal", "Scaled"), ("Warning", "SlowTransfer")} <= set(kube.events()))
+        resource, secret = kube.get("kvf/smol"), kube.get("secret/smol-keys")["data"]
+        kube("delete", "kvf/smol", "--wait=false")
+        server.shutdown()
+    assert keys == {f"Bearer {base64.b64decode(secret['operator-key']).decode()}"}
+    assert resource["metadata"]["generation"] == 1 and resource["status"]["transfer"]["transports"] == ["tcp"]
+    assert "decode from 0 to 1" in resource["status"]["autoscaling"]["lastDecision"]
+
+
 def test_an_object_that_is_not_ours_is_left_alone_and_delays_no_other_service(kube):
     kube("create", "service", "clusterip", "smol", "--tcp=80")
     theirs = kube.get("service/smol")
@@ -150,15 +189,33 @@ def test_an_unknown_model_is_named_and_a_silent_hub_delays_no_other_service(kube
     assert not kube.children("silent", "deployments")
 
 
-def test_a_route_without_the_gateway_api_says_what_to_install(kube):
+def test_a_route_says_that_it_needs_the_gateway_api_and_is_made_once_that_is_installed(kube):
     kube.apply(service(httpRoute={"parentRefs": [{"name": "public"}]}))
     assert "Gateway API" in kube.await_reason("ApplyFailed")["message"]
     assert len(kube.children(kinds="deployments")) == 4
+    group, anything = "gateway.networking.k8s.io", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": anything}}
+    names = {"kind": "HTTPRoute", "plural": "httproutes"}
+    kube.apply(
+        {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": f"httproutes.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+            "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [version]},
+        }
+    )
+    kube.await_reason("Unschedulable")
+    assert kube.get("httproute/smol")["spec"]["parentRefs"][0]["name"] == "public"
+    kube.apply(service())
+    eventually(lambda: not kube.get("httproute/smol"))
+    kube("delete", f"crd/httproutes.{group}")
 
 
 def test_a_spec_that_only_the_operator_or_a_child_can_refuse_is_explained_in_the_status(kube):
     kube.apply(service(engine={"kvCacheSize": "0Gi"}))
     assert "spec.engine.kvCacheSize" in kube.await_reason("InvalidSpec")["message"]
+    kube.apply(service(decode={"podTemplate": {"spec": {"containers": "decode"}}}))
+    assert "podTemplate" in kube.await_reason("InvalidSpec")["message"]
     kube.apply(service(decode={"resources": {"requests": {"memory": "2Gi"}, "limits": {"memory": "1Gi"}}}))
     message = kube.await_reason("ApplyFailed")["message"]
     assert message.startswith("Deployment smol-decode") and "less than or equal to memory limit" in message
