@@ -85,3 +85,12 @@ async def test_a_refused_write_is_reported_and_tried_again(service):
     await until(lambda: service.follow().problem == "the operator cannot scale smol-decode: forbidden")
     service.refusal = None
     await until(lambda: service.follow().asleep)
+
+
+@pytest.mark.parametrize("key", ["operator-key next-key", "operator-key\r\nnext-key\r\n"])
+async def test_an_operator_key_that_is_being_rotated_goes_on_working(service, key):
+    await until(lambda: service.follow(key=key).asleep)
+
+
+async def test_an_operator_key_in_any_script_is_sent_and_so_stays_out_of_the_log(service):
+    await until(lambda: "401" in (service.follow(key="ключ").problem or ""))

@@ -81,7 +81,8 @@ class Autoscaler:
             if seconds := [each for pod in _of(pods, role) if (each := _startup_seconds(pod))]:
                 self._startup_seconds[role] = min(median(seconds), LONGEST_STARTUP_SECONDS)
         gateways = [address for pod in _of(pods, "gateway") if (address := _address(pod))]
-        self._view = _View(spec, scaled, gateways, operator_key.strip(), hold)
+        # The entry may list several keys, as while one is rotated, and the gateways accept each.
+        self._view = _View(spec, scaled, gateways, next(iter(operator_key.split()), ""), hold)
         if gateways and not self._thread:
             self._thread = threading.Thread(target=self._run, name="autoscaler", daemon=True)
             self._thread.start()

@@ -82,7 +82,7 @@ class Load(NamedTuple):
 def fetch(host: str, port: int, key: str) -> Report:
     """It follows no redirect and uses no proxy, so the key goes to that pod alone."""
     with closing(HTTPConnection(host, port, timeout=TIMEOUT_SECONDS)) as connection:
-        connection.request("GET", "/fleet", headers={"Authorization": f"Bearer {key}"})
+        connection.request("GET", "/fleet", headers={"Authorization": f"Bearer {key}".encode()})
         response = connection.getresponse()
         if response.status != 200:
             raise OSError(f"it answered {response.status}")
