@@ -689,19 +689,16 @@ spec:
                     description: 'The target for the time to an answer''s first token. Default: 2.'
                     exclusiveMinimum: true
                     type: number
-                    default: 2
                     minimum: 0
                   interTokenSeconds:
                     description: 'The target for the time between its tokens. Default: 0.1.'
                     exclusiveMinimum: true
                     type: number
-                    default: 0.1
                     minimum: 0
                   idleSeconds:
                     description: 'How long without a request before a role scales to zero. Default: 900.'
                     exclusiveMinimum: true
                     type: number
-                    default: 900
                     minimum: 0
                   wakeSeconds:
                     description: 'How long a request waits for a decode worker to start. Default: 600, or api.restartTimeout
@@ -716,7 +713,6 @@ spec:
                     minimum: 0
                 type: object
                 description: The targets for roles that set maxReplicas.
-                default: {}
               rdma:
                 properties:
                   resource:

@@ -70,7 +70,8 @@ def gateway_pod(fleet: Fleet) -> Manifest:
         sources.append(_secret_files(tenants.name, {tenants.key: "tenants"}))
         settings["tenants_file"] = str(_KEYS_MOUNT / "tenants")
     container = {
-        "args": ["gateway"],
+        # An image that is too old to read key files ignores the variable, and would never be ready. The flag stops it.
+        "args": ["gateway", *(f"--api-key-file={_KEYS_MOUNT / key}" for key in own_keys)],
         "env": _process_env(fleet, settings),
         "ports": [{"name": "http", "containerPort": GATEWAY_PORT}],
         # A gateway is in its Service with or without workers: it holds requests for the next one, and so wakes a

@@ -194,6 +194,9 @@ class Workers(Pods):
 
 
 class Autoscaling(Part):
+    # The CRD is upgraded first, and the operator that is still running refuses a field that it does not know.
+    model_config = ConfigDict(json_schema_extra=_UNSTORED)
+
     first_token_seconds: Seconds = Field(2, description="The target for the time to an answer's first token.")
     inter_token_seconds: Seconds = Field(0.1, description="The target for the time between its tokens.")
     idle_seconds: Seconds = Field(900, description="How long without a request before a role scales to zero.")

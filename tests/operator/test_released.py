@@ -46,6 +46,19 @@ def test_no_released_field_is_gone_or_more_limited():
     assert not list(tightened(json.loads((RELEASED / "schema.json").read_text()), SCHEMA["properties"]["spec"]))
 
 
+def unknown_defaults(old, new, path="spec"):
+    for name, part in new.get("properties", {}).items():
+        if name in old["properties"]:
+            yield from unknown_defaults(old["properties"][name], part, f"{path}.{name}")
+        elif "default" in part:
+            yield f"{path}.{name}"
+
+
+def test_the_crd_fills_in_no_field_that_the_released_operator_would_refuse():
+    released = json.loads((RELEASED / "schema.json").read_text())
+    assert not list(unknown_defaults(released, SCHEMA["properties"]["spec"]))
+
+
 def test_a_released_object_has_the_same_children_once_the_api_server_has_filled_in_defaults(control_plane):
     resource = yaml.safe_load((RELEASED / "service.yaml").read_text())
     stored = json.loads(control_plane.apply(resource, "--dry-run=server", "-ojson"))
@@ -62,6 +75,7 @@ def test_a_released_object_has_the_same_children_once_the_api_server_has_filled_
     # Keys are now a mounted file, and a gateway is ready without workers.
     assert {path.removeprefix("Deployment/smol-gateway.spec.template.") for path in changes} == {
         "metadata.annotations.serving.kvferry.dev/credentials",
+        "spec.containers.gateway.args",
         "spec.containers.gateway.env.KVFERRY_API_KEY",
         "spec.containers.gateway.startupProbe.httpGet.path",
     }

@@ -73,11 +73,11 @@ def settings_of(monkeypatch):
     """What the real command line makes of a pod's arguments and variables."""
 
     def read(made, component):
-        (name,) = container(made, component)["args"]
+        name, *args = container(made, component)["args"]
         with monkeypatch.context() as patch:
             for variable, value in environment(made, component).items():
                 patch.setenv(variable, value)
-            values = get_command(app).commands[name].make_context(name, []).params
+            values = get_command(app).commands[name].make_context(name, args).params
         del values["listener_fd"]
         values = {field: value for field, value in values.items() if value != ()}
         return flags.parse(GatewaySettings if name == "gateway" else WorkerSettings, values)
@@ -180,7 +180,10 @@ def test_every_port_behind_the_gateway_needs_a_secret_that_is_on_no_command_line
         env = environment(made, component)
         assert env["KVFERRY_REDIS_URL"].startswith(f"redis://:{password}@") and env["KVFERRY_FLEET_SECRET"]
         assert ("KVFERRY_API_KEY_FILE" in env) == (component == "gateway")
-        assert container(made, component)["args"] == [component]
+        assert container(made, component)["args"] == [
+            component,
+            *(f"--api-key-file={path}" for path in env.get("KVFERRY_API_KEY_FILE", "").split()),
+        ]
 
 
 def restarted(before, after):

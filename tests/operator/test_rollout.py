@@ -228,11 +228,36 @@ def test_a_deleted_record_restarts_nothing():
     assert (world.settle().model_commit, world.made) == ("a" * 40, {})
 
 
-@pytest.mark.parametrize(("edited", "image"), [("2026-01-01T00:00:00Z", "v1"), ("2026-01-03T00:00:00Z", "v2")])
-def test_an_old_operators_refusal_of_a_newer_crds_defaults_is_not_taken_for_an_edit(edited, image):
+def test_a_spec_that_the_old_operator_refused_is_rolled_out():
     world = unrecorded()
     world.resource["status"]["conditions"] = [{"reason": "InvalidSpec"}]
-    for manifest, time in ((world.resource, edited), (world.children["Service", "smol"], "2026-01-02T00:00:00Z")):
-        manifest["metadata"]["managedFields"] = [{"time": time, "fieldsV1": {"f:spec": {}}}]
     world.settle()
-    assert world.images() == {image}
+    assert world.images() == {"v2"}
+
+
+def scale_decode(world, replicas):
+    world.edit(decode={"replicas": replicas, "gpus": 1})
+
+
+@pytest.mark.parametrize("images", [["crashes-decode"], ["absent-decode"], ["v2", "crashes-decode"]])
+def test_a_broken_revision_that_came_at_zero_is_undone_when_the_service_wakes(images):
+    world = World(*SINGLE).start()
+    scale_decode(world, 0)
+    for image in images:
+        world.edit(image=image)
+        assert world.settle().phase == "Complete"
+    scale_decode(world, 1)
+    world.run(300)
+    assert world.settle().phase == "Failed"
+    assert (world.images(), counts(world)) == ({"v1"}, (0, 1))
+
+
+def test_a_revision_that_came_at_zero_is_the_last_good_one_once_a_worker_has_run_it():
+    world = World(*SINGLE).start()
+    for image, phase in (("v2", "Complete"), ("crashes-decode", "Failed")):
+        scale_decode(world, 0)
+        world.edit(image=image)
+        world.settle()
+        scale_decode(world, 1)
+        world.run(300)
+        assert (world.settle().phase, world.images()) == (phase, {"v2"})

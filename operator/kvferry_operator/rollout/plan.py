@@ -87,6 +87,7 @@ def decide(
     if not record and live:
         record = Record(serving=adopted(resource, fleet, list(children.values())))
     answer = None
+    record = record and steps.prove(record, scene)
     while record and record.move:
         outdated = not satisfies(record.move.target, resource, fleet)
         earlier = record
@@ -105,7 +106,7 @@ def decide(
         for component, deployment in wanted.items()
     ]
     kept = store(fleet.owner, number + (record != stored), record)
-    if record.move or record.pinnable:
+    if record.move or record.pinnable or (record.fallback and scene.replicas["decode"]):
         again_seconds = _STEP_SECONDS
     busy = bool(record.move and scene.replicas["decode"])  # A service at zero must still be woken.
     return Plan([*others, kept, *shaped], status, cause, events, again_seconds, busy)
@@ -121,7 +122,7 @@ def _follow_spec(
         if record.pinnable and not scene.ready("decode") and not scene.ready("prefill"):
             commit = ask_hub().commit
             return Record(serving=fresh(resource, fleet, commit)) if commit else record, None
-        return Record(serving=record.serving), None
+        return Record(serving=record.serving, fallback=record.fallback), None
     if record and record.failure and satisfies(record.failure.revision, resource, fleet):
         return record, None
     commit = None

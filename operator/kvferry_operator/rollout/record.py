@@ -69,6 +69,7 @@ class Record(Stored):
     serving: Revision
     move: Move | None = None
     failure: Failure | None = None
+    fallback: Revision | None = None  # the last good one, while no decode worker has run `serving`
     pinnable: bool = False  # It was started without the hub's answer, and no worker has loaded it yet.
 
 
@@ -119,9 +120,7 @@ def adopted(resource: Manifest, fleet: Fleet, children: Sequence[Manifest]) -> R
     applied = (
         status.get("observedGeneration") == resource["metadata"]["generation"]
         and rollout.get("phase", "Complete") == "Complete"
-        and reasons.isdisjoint({"ApplyFailed", "NameTaken"})
-        # An older operator also refuses a spec that it has long applied, once a newer CRD adds defaults to it.
-        and ("InvalidSpec" not in reasons or _written([resource]) <= _written(children))
+        and reasons.isdisjoint({"ApplyFailed", "InvalidSpec", "NameTaken"})
     )
     return _revision(resource, fleet, resource["spec"] if applied else None, rollout.get("modelCommit"), templates)
 
@@ -154,12 +153,6 @@ def hub_model(spec: Manifest | None) -> tuple[str, str | None] | None:
 
 def nudge(resource: Manifest) -> str | None:
     return resource["metadata"].get("annotations", {}).get(NUDGE)
-
-
-def _written(manifests: Iterable[Manifest]) -> str:
-    """When the spec of any of them was last changed, as a time that sorts as text."""
-    entries = (entry for manifest in manifests for entry in manifest["metadata"].get("managedFields", []))
-    return max((entry.get("time", "") for entry in entries if "f:spec" in entry.get("fieldsV1", {})), default="")
 
 
 def _revision(

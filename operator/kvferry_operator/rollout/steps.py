@@ -44,7 +44,20 @@ def begin(record: Record, target: Revision, scene: Scene) -> Record:
         since=scene.now,
         keep_prefill=max(scene.ready("prefill") - 1, 0),
     )
-    return Record(serving=record.serving, move=move)
+    return Record(serving=record.serving, move=move, fallback=record.fallback)
+
+
+def prove(record: Record, scene: Scene) -> Record:
+    """A revision that came while decode was at zero is judged by its first decode worker."""
+    if not record.fallback or record.move:
+        return record
+    pods = scene.new("decode", record.serving)
+    if any(pod.ready for pod in pods):
+        return _with(record, fallback=None)
+    if fault := next((pod.fault for pod in pods if pod.fault), None):
+        back = Move(source=record.serving, target=record.fallback, stage="rest", since=scene.now, returning=True)
+        return Record(serving=record.fallback, move=back, failure=Failure(revision=record.serving, cause=fault))
+    return record
 
 
 def advance(record: Record, scene: Scene, *, outdated: bool, decode_has_gpus: bool) -> Record:
@@ -67,7 +80,9 @@ def advance(record: Record, scene: Scene, *, outdated: bool, decode_has_gpus: bo
     if not _done(move, scene):
         return _with(record, move=_make_room(move, scene, decode_has_gpus))
     if move.stage == "rest":
-        return _with(record, serving=move.target, move=None)
+        untried = not move.returning and _changes(move, "decode") and not scene.replicas["decode"]
+        fallback = record.fallback or (move.source if untried else None)
+        return _with(record, serving=move.target, move=None, fallback=fallback)
     return _with(record, move=_with(move, stage=_STAGES[_STAGES.index(move.stage) + 1], since=scene.now))
 
 
