@@ -137,4 +137,7 @@ def faults(pod: Manifest) -> Iterator[Cause]:
             yield Cause("OutOfMemory", "ran out of memory; raise its resources.limits.memory")
         elif ended:
             last_line = ended.get("message", "").strip().rpartition("\n")[2]
-            yield Cause("Crashing", last_line or f"exited with status {ended['exitCode']}")
+            if "No such option" in last_line and "--api-key-file" in last_line:
+                yield Cause("ImageTooOld", "its image is older than the operator; raise or remove spec.image")
+            else:
+                yield Cause("Crashing", last_line or f"exited with status {ended['exitCode']}")

@@ -215,6 +215,13 @@ def test_deployments_with_no_record_are_kept_as_they_are_and_can_be_returned_to(
     assert (world.settle().phase, world.images(), world.queued_seconds) == ("Failed", {"v1"}, 0)
 
 
+def test_gateways_with_no_record_are_replaced_when_decode_goes_to_zero():
+    world = unrecorded()
+    world.settle()
+    scale_decode(world, 0)
+    assert (world.settle().phase, world.images()) == ("Complete", {"v2"})
+
+
 def test_an_edit_made_while_the_operator_was_being_upgraded_is_rolled_out():
     world = unrecorded()
     world.edit(logLevel="debug")

@@ -76,6 +76,11 @@ def test_only_gateways_and_decode_workers_are_needed_for_an_answer(component, av
             "CannotStart",
             "no hub",
         ),
+        (
+            pod(**crashed(message="Error: No such option: --api-key-file (Possible options: --api-key)\n")),
+            "ImageTooOld",
+            "raise or remove spec.image",
+        ),
         (pod(**crashed(reason="OOMKilled")), "OutOfMemory", "raise its resources.limits.memory"),
         (pod(**crashed(message="loading\nno such model\n", exitCode=1)), "Crashing", "pod p: no such model"),
         (pod(**crashed(exitCode=132)), "Crashing", "exited with status 132"),

@@ -138,9 +138,9 @@ def satisfies(revision: Revision, resource: Manifest, fleet: Fleet) -> bool:
         earlier = Spec.model_validate(revision.spec)
     except ValidationError:
         return False
-    # The autoscaler needs gateways that know its key, which those of an operator without records do not.
+    # The gateways of an operator without records do not know the autoscaler's key, and cannot start without a worker.
     if stamp(revision.templates["gateway"]) is None and (
-        fleet.spec.prefill.max_replicas or fleet.spec.decode.max_replicas
+        fleet.spec.prefill.max_replicas or fleet.spec.decode.max_replicas or fleet.spec.decode.replicas == 0
     ):
         return False
     return _templates(replace(fleet, spec=earlier)) == _templates(fleet)
