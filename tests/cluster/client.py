@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import httpx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HOST = "llm.example.com"
 INGRESS = "http://127.0.0.1:8080"  # in the cluster's own network namespace
 
 # Several pages of prompt, so that there is KV to hand over.
@@ -22,6 +21,11 @@ QUESTIONS = {
     "long": ("Write the history of a harbour town, chapter by chapter.", 1000),
 }
 SHORT = ("capital", "ferry", "tides")
+
+
+def say(text):
+    """Scenarios run side by side, each on a thread that has its name."""
+    print(f"{time.strftime('%X')} {threading.current_thread().name}: {text}\n", end="")
 
 
 @dataclass
@@ -37,10 +41,10 @@ class Answer:
 
 
 class Client:
-    def __init__(self, key, expected):
+    def __init__(self, host, key, expected):
         self.key = key
         self.expected = expected  # the undisturbed text, by question
-        self._http = httpx.Client(base_url=INGRESS, headers={"Host": HOST}, trust_env=False, timeout=600)
+        self._http = httpx.Client(base_url=INGRESS, headers={"Host": host}, trust_env=False, timeout=600)
 
     def get(self, path, key=None):
         return self._http.get(path, headers=self._bearer(key or self.key))
@@ -122,7 +126,7 @@ class Traffic:
             for user in self._users:
                 user.join()
         wait = max((answer.longest_wait for answer in self.answers), default=0)
-        print(f"   {len(self.answers)} answers, {len(self._lost)} lost; longest wait for a token {wait:.1f} s")
+        say(f"{len(self.answers)} answers, {len(self._lost)} lost; longest wait for a token {wait:.1f} s")
         if not failure:
             assert self.answers and not self._lost, "\n".join(self._lost[:10])
 

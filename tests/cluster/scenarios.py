@@ -1,20 +1,16 @@
 """What tests/cluster/e2e does to a running service. A scenario sets up what it needs, so any can run alone or again."""
 
 import json
-import os
 import secrets
-import sys
 import time
-import traceback
-from pathlib import Path
 
-from tests.cluster.client import MODEL, QUESTIONS, Answer, Client, Traffic
-from tests.cluster.service import SPARE_GPUS, Service, until
+from tests.cluster.client import MODEL, Answer, Traffic, say
+from tests.cluster.service import until
 from tests.operator.kube import CHART, Kube
 
 SCENARIOS = {}
 _IMAGES = ("localhost/kvferry:e2e", "localhost/kvferry:next")  # the same files under two names
-_EACH_GATEWAY = range(4)  # The Ingress takes the gateways in turn, and each learns of changes by itself.
+EACH_GATEWAY = range(4)  # The Ingress takes the gateways in turn, and each learns of changes by itself.
 
 
 def scenario(function):
@@ -30,7 +26,7 @@ def _await_workers(client, prefill, decode):
     def connected():
         return sorted(worker["role"] for worker in client.workers()) == ["decode"] * decode + ["prefill"] * prefill
 
-    until("every gateway to see the workers", lambda: all(connected() for _ in _EACH_GATEWAY))
+    until("every gateway to see the workers", lambda: all(connected() for _ in EACH_GATEWAY))
 
 
 def _start_with(service, client, prefill, decode):
@@ -101,7 +97,7 @@ def deleted_decode(service, client):
         assert not check.done(), check.result() and "the stream ended before its pod was deleted"
         answer = check.result()
         service.settle()
-    print(f"   the long stream paused for at most {answer.longest_wait:.1f} s")
+    say(f"the long stream paused for at most {answer.longest_wait:.1f} s")
 
 
 @scenario
@@ -115,7 +111,7 @@ def scale_down(service, client):
         until("the pod to go", lambda: pod not in service.names())
         assert not check.done(), check.result() and "the stream ended before its pod did"
         answer = check.result()
-    print(f"   the long stream took {answer.arrivals[-1]:.0f} s and paused for at most {answer.longest_wait:.1f} s")
+    say(f"the long stream took {answer.arrivals[-1]:.0f} s and paused for at most {answer.longest_wait:.1f} s")
 
 
 @scenario
@@ -138,7 +134,7 @@ def changed_key(service, client):
     pods, old, new = service.names(), client.key, secrets.token_hex(16)
 
     def await_status(key, status):
-        until(f"a {status}", lambda: all(client.get("/v1/models", key).status_code == status for _ in _EACH_GATEWAY))
+        until(f"a {status}", lambda: all(client.get("/v1/models", key).status_code == status for _ in EACH_GATEWAY))
 
     with Traffic(client) as traffic:
         service.set_keys(old, new)
@@ -169,7 +165,7 @@ def slow_answer(service, client):
         service.limit_cpu(pod, "1")
     assert pieces == sorted(set(pieces)), f"the stream stood still: {pieces} pieces"
     seconds = [check.result().arrivals[-1] for check in (streaming, whole)]
-    print(f"   streamed: {seconds[0]:.0f} s, at most {streamed.longest_wait:.1f} s apart; whole: {seconds[1]:.0f} s")
+    say(f"streamed: {seconds[0]:.0f} s, at most {streamed.longest_wait:.1f} s apart; whole: {seconds[1]:.0f} s")
 
 
 @scenario
@@ -221,7 +217,7 @@ def broken_revision(service, client):
         try:
             until("the cause", lambda: "such" in service.condition("Ready").get("message", "").lower())
             ready = service.condition("Ready")
-            print(f"   {ready['reason']}: {ready['message']}")
+            say(f"{ready['reason']}: {ready['message']}")
             assert ready["status"] == "False" and service.condition("Available")["status"] == "True"
             _await_answers(traffic)
         finally:
@@ -255,49 +251,10 @@ def scale_to_zero(service, client):
         service.settle()
     until("the workers to go", lambda: not service.pods("prefill", "decode"))
     assert service.condition("Available")["status"] == "True"
-    for _ in _EACH_GATEWAY:
+    for _ in EACH_GATEWAY:
         assert [card["id"] for card in client.get("/v1/models").json()["data"]] == [MODEL]
     time.sleep(5)
     assert not service.pods("prefill", "decode"), "listing the models woke the service"
     generation = service.get()["metadata"]["generation"]
-    print(f"   the request that woke it waited {client.ask(Answer('ferry')).arrivals[0]:.0f} s")
+    say(f"the request that woke it waited {client.ask(Answer('ferry')).arrivals[0]:.0f} s")
     assert service.get()["metadata"]["generation"] == generation, "the autoscaler wrote the spec"
-
-
-def _undisturbed_answers(service, folder):
-    file = folder / "run/e2e/answers.json"
-    if not file.exists():
-        client = Client(service.key(), {})
-        service.settle()
-        until("the Ingress", lambda: all(client.anonymous("/health").is_success for _ in _EACH_GATEWAY))
-        file.write_text(json.dumps({question: client.ask(Answer(question)).text for question in QUESTIONS}))
-    return json.loads(file.read_text())
-
-
-def main(names):
-    if names == ["--list"] or set(names) - set(SCENARIOS):
-        for name, function in SCENARIOS.items():
-            print(f"{name:17} {function.__doc__}")
-        return 0 if names == ["--list"] else 2
-    folder = Path(os.environ["CLUSTER_DIR"])
-    service = Service(folder)
-    service.offer_gpus(SPARE_GPUS)
-    expected, failed = _undisturbed_answers(service, folder), []
-    for name in names or SCENARIOS:
-        print(f"-- {name}: {SCENARIOS[name].__doc__}")
-        started = time.monotonic()
-        try:
-            SCENARIOS[name](service, Client(service.key(), expected))
-        except Exception:
-            traceback.print_exc()
-            print(service.kube("get", "kvf,pods", "-owide"))
-            failed.append(name)
-        service.offer_gpus(SPARE_GPUS)
-        print(f"   {'FAILED' if name in failed else 'passed'} in {time.monotonic() - started:.0f} s")
-    if failed:
-        print("failed:", *failed)
-    return int(bool(failed))
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

@@ -1,12 +1,13 @@
-"""The service under test, as its administrator sees it through kubectl."""
+"""A service under test, in a namespace of its own, as its administrator sees it through kubectl."""
 
 import base64
 import json
 import time
+from pathlib import Path
+from string import Template
 
 from tests.operator.kube import Kube
 
-GPU = "example.com/gpu"  # a number in the node's status, which the scheduler counts as it would real GPUs
 SPARE_GPUS = 8
 
 
@@ -19,8 +20,15 @@ def until(what, check, seconds=600):
 
 
 class Service:
-    def __init__(self, folder):
-        self.kube = Kube(folder, "llm")
+    def __init__(self, folder, namespace):
+        self.kube = Kube(folder).new_namespace(namespace)
+        self.host = f"{namespace}.example.com"
+        self._gpu = f"example.com/{namespace}-gpu"  # a number in the node's status, which the scheduler counts
+        self.offer_gpus(SPARE_GPUS)
+        if not self.get():
+            manifests = Template(Path(__file__).with_name("service.yaml").read_text())
+            text = manifests.substitute(namespace=namespace, host=self.host, gpu=self._gpu, models=folder / "run/e2e")
+            self.kube("apply", "-f-", stdin=text)
 
     def get(self):
         return self.kube.get("kvf/smol")
@@ -63,8 +71,8 @@ class Service:
         self.settle()
 
     def offer_gpus(self, count):
-        self.kube.patch("node/node1", {"status": {"capacity": {GPU: str(count)}}}, "--subresource=status")
-        until("the node's GPUs", lambda: self.kube.get("node/node1")["status"]["allocatable"].get(GPU) == str(count))
+        self.kube.patch("node/node1", {"status": {"capacity": {self._gpu: str(count)}}}, "--subresource=status")
+        until("GPUs", lambda: self.kube.get("node/node1")["status"]["allocatable"].get(self._gpu) == str(count))
 
     def limit_cpu(self, pod, cpu):
         """Slows a running worker down, or lets it speed up again, without a restart."""

@@ -1,4 +1,14 @@
 # The service that the scenarios disturb. Pods have no route out, so the model comes from a volume.
+apiVersion: v1
+kind: PersistentVolume
+metadata: {name: $namespace}
+spec: {accessModes: [ReadOnlyMany], capacity: {storage: 1Gi}, hostPath: {path: "$models"}}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: models}
+spec: {accessModes: [ReadOnlyMany], resources: {requests: {storage: 1Gi}}, volumeName: $namespace}
+---
 apiVersion: serving.kvferry.dev/v1alpha1
 kind: InferenceService
 metadata:
@@ -14,9 +24,12 @@ spec:
   prefill: &workers
     replicas: 1
     gpus: 1
-    gpuResource: example.com/gpu
+    gpuResource: $gpu
     resources:
       requests: {cpu: 50m, memory: 1Gi}
       limits: {cpu: 1, memory: 3Gi}
   decode: *workers
-  ingress: {host: llm.example.com}
+  gateway: &small
+    resources: {requests: {cpu: 50m}}
+  redis: *small
+  ingress: {host: $host}
