@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 checkpoint as an f16 GGUF file, so that llama.cpp is timed on the same weights as kvferry."""
+"""Writes a SmolLM2 checkpoint as a GGUF file, so that llama.cpp is timed on the same weights as kvferry."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ from transformers import LlamaConfig
 
 from benchmarks.client import BenchmarkError
 
+_TYPES = gguf.GGMLQuantizationType
 
-def write_gguf(folder: Path, target: Path) -> None:
+
+def write_gguf(folder: Path, target: Path, *, q8_0: bool = False) -> None:
+    """Matrices are f16, or q8_0."""
     config = LlamaConfig.from_pretrained(folder)
     rope = json.loads(config.to_json_string(use_diff=False))["rope_parameters"]
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
@@ -23,7 +26,7 @@ def write_gguf(folder: Path, target: Path) -> None:
     kv_heads = config.num_key_value_heads or heads
 
     writer = gguf.GGUFWriter(target, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if q8_0 else gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -39,8 +42,9 @@ def write_gguf(folder: Path, target: Path) -> None:
         for name, weight in load_file(file).items():
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 weight = _pair_rotary_rows(weight, heads if "q_proj" in name else kv_heads)
-            dtype = torch.float16 if weight.dim() == 2 else torch.float32
-            writer.add_tensor(f"{names.get_name(name.removesuffix('.weight'))}.weight", weight.to(dtype).numpy())
+            kind = (_TYPES.Q8_0 if q8_0 else _TYPES.F16) if weight.dim() == 2 else _TYPES.F32
+            stored = gguf.quantize(weight.float().numpy(), kind)
+            writer.add_tensor(f"{names.get_name(name.removesuffix('.weight'))}.weight", stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -75,13 +75,14 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     if kernels is None:
         stored = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
         dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
-        kernels = load_kernels(device.place, dtype, settings.core_table)
+        kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else None
+        kernels = load_kernels(device.place, dtype, settings.core_table, kv_dtype)
     try:
         model = build_model(config, Weights(checkpoint, kernels))
     except torch.OutOfMemoryError as error:
         raise SetupError(f"the model's weights do not fit in the memory of the {device.name}") from error
 
-    layout = Layout(model.stores, settings.page_size, kernels.dtype.itemsize)
+    layout = Layout(model.stores, settings.page_size, kernels.kv_dtype.itemsize)
     limits = (policy.on_cpu if device.place.type == "cpu" else policy.on_gpu).override(settings)
     activation_bytes = 4 * (limits.tokens * row_values(config) + 2 * limits.seats * config.vocab_size)
     captures = shapes.enabled(settings, model.capture_shapes, layout)

@@ -9,12 +9,14 @@ import torch
 from kvferry_kernels.interface import Kernels
 
 
-def load_kernels(device: torch.device, dtype: torch.dtype, core_table: str | None = None) -> Kernels[Any]:
+def load_kernels(
+    device: torch.device, dtype: torch.dtype, core_table: str | None = None, kv_dtype: torch.dtype | None = None
+) -> Kernels[Any]:
     """`core_table` is the file through which CPU workers on one machine share its cores."""
     if device.type == "cuda":
         from kvferry_kernels.triton import TritonKernels
 
-        return TritonKernels(device, dtype)
+        return TritonKernels(device, dtype, kv_dtype=kv_dtype)
     from kvferry_kernels.cpu import CpuKernels
 
-    return CpuKernels(device, dtype, core_table)
+    return CpuKernels(device, dtype, core_table, kv_dtype=kv_dtype)

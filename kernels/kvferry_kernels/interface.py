@@ -16,6 +16,8 @@ from typing import Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from kvferry_kernels.matrices import Matrix
+
 Weight = TypeVar("Weight")
 
 
@@ -171,22 +173,27 @@ def check_scoring(logits: Tensor, tokens: Tensor, top: int) -> None:
 
 
 class Kernels(ABC, Generic[Weight]):
-    """The operations for one device, with weights and KV of one dtype."""
+    """The operations for one device. `dtype` is that of plain weights, and of KV unless `kv_dtype` is float8_e4m3fn.
+
+    Storing to an FP8 cache rounds to the nearest value and saturates at 448 either way. It has no scales.
+    """
 
     layout: str  # names the order of bytes in a page; part of the model fingerprint
     # A short extension runs as single rows, each reading the whole context, if that rereads no more tokens than this.
     cheap_rereads = 2**17
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, kv_dtype: torch.dtype | None = None) -> None:
         self.device = device
         self.dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> Weight:
         """Take an `[outputs, inputs]` matrix of any float dtype on the host, in whatever form `linear` reads best.
 
         An `[experts, outputs, inputs]` stack, with `[experts, outputs]` biases, is packed for `experts` instead.
-        Without biases, it also serves `linear_heads`.
+        Without biases, it also serves `linear_heads`. A `Quantized` matrix stays as small as it is, and serves
+        `linear`, `embed` and `experts`, which dequantize inside the product.
         """
 
     @abstractmethod

@@ -24,6 +24,7 @@ from kvferry_kernels.interface import (
     Router,
     SamplingRows,
 )
+from kvferry_kernels.matrices import Matrix, dense
 
 _WORD = 0xFFFFFFFF
 
@@ -55,6 +56,12 @@ def _rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
 
 
+def _stored(x: Tensor, cache: Tensor) -> Tensor:
+    if cache.dtype == torch.float8_e4m3fn:
+        x = x.clamp(-448, 448)
+    return x.to(cache.dtype)
+
+
 def _rows_at(cache: PagedRows, seat: int, positions: Tensor) -> Tensor:
     page_size = cache.rows.shape[1]
     return cache.rows[cache.table[seat, positions // page_size], positions % page_size].float()
@@ -77,9 +84,10 @@ class ReferenceKernels(Kernels[DenseWeight]):
 
     layout = "token-major"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> DenseWeight:
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> DenseWeight:
+        """A quantized matrix is expanded here, and nowhere else."""
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        return DenseWeight(weight.to(self.device, self.dtype).contiguous(), bias)
+        return DenseWeight(dense(weight).to(self.device, self.dtype).contiguous(), bias)
 
     def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
         return keys.unflatten(1, (kv_heads, -1, head_dim)), values.unflatten(1, (kv_heads, -1, head_dim))
@@ -123,8 +131,8 @@ class ReferenceKernels(Kernels[DenseWeight]):
         real = batch.seats >= 0
         positions, page_size = batch.positions[real], cache.keys.shape[2]
         blocks = cache.table[batch.seats[real], positions // page_size]
-        cache.keys[blocks, :, positions % page_size] = _rotated(k, cos_sin)[real].to(cache.keys.dtype)
-        cache.values[blocks, :, positions % page_size] = v[real].to(cache.values.dtype)
+        cache.keys[blocks, :, positions % page_size] = _stored(_rotated(k, cos_sin)[real], cache.keys)
+        cache.values[blocks, :, positions % page_size] = _stored(v[real], cache.values)
 
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
         _, kv_heads, page_size, head_dim = cache.keys.shape
@@ -147,7 +155,7 @@ class ReferenceKernels(Kernels[DenseWeight]):
         real = batch.seats >= 0
         positions, page_size = batch.positions[real], cache.rows.shape[1]
         blocks = cache.table[batch.seats[real], positions // page_size]
-        cache.rows[blocks, positions % page_size] = x[real].to(cache.rows.dtype)
+        cache.rows[blocks, positions % page_size] = _stored(x[real], cache.rows)
 
     def select(self, q: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch, top_k: int) -> Tensor:
         out = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)

@@ -30,7 +30,7 @@ def _choice(value: object) -> object:
     if not isinstance(value, str):
         return value
     name = value.strip().lower()
-    return {"half": "float16", "float": "float32"}.get(name, name)
+    return {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}.get(name, name)
 
 
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
@@ -59,6 +59,12 @@ class EngineSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where to run; auto takes a GPU if it can.")
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_choice)] = Field(
         "auto", description="Type of the weights and the KV cache; auto is the checkpoint's 16-bit type, or bfloat16."
+    )
+    quantization: Annotated[Literal["fp8", "int8", "int4"], BeforeValidator(_choice)] | None = Field(
+        None, description="Quantize a 16-bit checkpoint while loading it. A quantized one loads by its own config."
+    )
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(_choice)] = Field(
+        "auto", description="Type of the KV cache; auto is that of the weights, and fp8 takes half of a 16-bit one."
     )
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="auto reads safetensors weights; dummy makes random ones, for benchmarks."

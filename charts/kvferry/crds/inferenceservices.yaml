@@ -141,6 +141,20 @@ spec:
                     - bfloat16
                     - float16
                     type: string
+                  quantization:
+                    description: Quantize a 16-bit checkpoint while loading it. A quantized one loads by its own config.
+                    enum:
+                    - fp8
+                    - int8
+                    - int4
+                    type: string
+                  kvCacheDtype:
+                    description: 'Type of the KV cache; auto is that of the weights, and fp8 takes half of a 16-bit one. Default:
+                      "auto".'
+                    enum:
+                    - auto
+                    - fp8
+                    type: string
                   loadFormat:
                     description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'
                     enum:
@@ -345,6 +359,20 @@ spec:
                         - bfloat16
                         - float16
                         type: string
+                      quantization:
+                        description: Quantize a 16-bit checkpoint while loading it. A quantized one loads by its own config.
+                        enum:
+                        - fp8
+                        - int8
+                        - int4
+                        type: string
+                      kvCacheDtype:
+                        description: 'Type of the KV cache; auto is that of the weights, and fp8 takes half of a 16-bit one.
+                          Default: "auto".'
+                        enum:
+                        - auto
+                        - fp8
+                        type: string
                       loadFormat:
                         description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'
                         enum:
@@ -530,6 +558,20 @@ spec:
                         - float32
                         - bfloat16
                         - float16
+                        type: string
+                      quantization:
+                        description: Quantize a 16-bit checkpoint while loading it. A quantized one loads by its own config.
+                        enum:
+                        - fp8
+                        - int8
+                        - int4
+                        type: string
+                      kvCacheDtype:
+                        description: 'Type of the KV cache; auto is that of the weights, and fp8 takes half of a 16-bit one.
+                          Default: "auto".'
+                        enum:
+                        - auto
+                        - fp8
                         type: string
                       loadFormat:
                         description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'

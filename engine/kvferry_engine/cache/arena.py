@@ -22,7 +22,7 @@ class Arena:
     def layer_views(self, kernels: Kernels[Any]) -> list[PagedKV | tuple[PagedRows, ...]]:
         views: list[PagedKV | tuple[PagedRows, ...]] = []
         for layer, place in zip(self.layout.layers, self.layout.places, strict=True):
-            pages = [place.within(buffer).view(kernels.dtype) for buffer in self.buffers]
+            pages = [place.within(buffer).view(kernels.kv_dtype) for buffer in self.buffers]
             table = self.tables[place.lane]
             if isinstance(layer, LatentCache):
                 regions = pages[0].split_with_sizes([size * self.layout.page_size for size in layer.parts], 1)

@@ -42,11 +42,16 @@ class CpuKernels(Kernels[PackedWeight]):
     cheap_rereads = 4096  # about the time that recording a pass takes
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, core_table: str | os.PathLike[str] | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        core_table: str | os.PathLike[str] | None = None,
+        *,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
         if dtype not in STORED_TYPES:
             raise ValueError(f"weights on a CPU are bfloat16, float16 or float32, not {dtype}")
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, kv_dtype=kv_dtype)
         self.cores = usable_cores()
         self._table = CoreTable(core_table)
         self._team = Team(self.cores, self._table)

@@ -32,8 +32,10 @@ from kvferry_kernels.triton.rows import put_rows, store_rows
 class TritonKernels(ReferenceKernels):
     """Activations have the dtype of the weights; sums and softmaxes are float32."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card | None = None) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, card: Card | None = None, *, kv_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, kv_dtype=kv_dtype)
         self._graphs = GraphPool(device) if device.type == "cuda" else None
         self._card = card or Card.of(device)
         self._mixed: set[int] = set()  # the addresses of the experts that have run
