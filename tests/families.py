@@ -86,10 +86,38 @@ FAMILIES = {
     "deepseek_v32": ("deepseek_v32", DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 32}),
 }
 
+QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "num_hidden_layers": 4}
+# These store KV as Llama or Mistral does, so the tests of caches and handovers have nothing to learn from them.
+LLAMA_LIKE = {
+    "qwen2": ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32, "attention_bias": True}),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True, "use_sliding_window": True}),
+    "qwen3-moe-mixed": (
+        "qwen3_moe",
+        QWEN3_MOE | {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "phi3": ("phi3", {}),
+    "phi3-partial": ("phi3", {"partial_rotary_factor": 0.75}),
+    "granite": (
+        "granite",
+        {
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.4,
+            "residual_multiplier": 0.22,
+            "logits_scaling": 0.5,
+            "rms_norm_eps": 0.01,
+            "attention_bias": True,
+            "mlp_bias": True,
+        },
+    ),
+}
+EVERY_FAMILY = FAMILIES | LLAMA_LIKE
+
 
 def family_config(family, window):
     """The model type and config of a family whose local or sparse layers see `window` tokens."""
-    model_type, config = FAMILIES[family]
+    model_type, config = EVERY_FAMILY[family]
     # With tied embeddings, a tiny random model only repeats its last token.
     return model_type, config | {window_field(family): window, "tie_word_embeddings": False}
 

@@ -94,6 +94,8 @@ def _ascending_positions(indexer, output):
 def _best_first(gate, output):
     """DeepSeek's router leaves its choices in no order."""
     logits, _, chosen = output
+    if not hasattr(gate, "e_score_correction_bias"):  # Qwen's and Mixtral's, which are in order
+        return chosen
     ranks = (logits.sigmoid() + gate.e_score_correction_bias).gather(1, chosen)
     return chosen.gather(1, ranks.argsort(descending=True))
 

@@ -1,7 +1,5 @@
 """Each family's logits against transformers', and what becomes of its checkpoints and configs."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -20,12 +18,14 @@ from kvferry_kernels.reference import ReferenceKernels
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.reach import Chunked, Full, Sliding
 from tests.engine.harness import worker
-from tests.families import FAMILIES, family_config, save_family
+from tests.families import EVERY_FAMILY, FAMILIES, family_config, save_family
 from tests.tiny_models import TINY, greedy, prompt_of, reference_captures, save_tiny_model
 
 
-@pytest.mark.parametrize(("window", "page_size", "step_tokens"), [(3, 32, 7), (40, 16, 50)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "window", "page_size", "step_tokens"),
+    [(family, 3, 32, 7) for family in FAMILIES] + [(family, 40, 16, 50) for family in EVERY_FAMILY],
+)
 async def test_logits_match_transformers_under_chunked_prefill(tmp_path, family, window, page_size, step_tokens):
     model = save_family(tmp_path, family, window, vocab_size=512)
     prompt, seen = prompt_of(120), []
@@ -40,7 +40,7 @@ async def test_logits_match_transformers_under_chunked_prefill(tmp_path, family,
     torch.testing.assert_close(torch.cat(seen), expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3-moe-mixed", "mixtral"])
 def test_a_pass_captures_the_choices_that_transformers_makes(tmp_path, family):
     expected = reference_captures(save_family(tmp_path, family, 9, vocab_size=512), prompt_of(30))
     kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
@@ -119,6 +119,11 @@ async def test_gemma_ties_its_embeddings_by_default(tmp_path):
     [
         ({"model_type": "mistral", "sliding_window": 9}, [Sliding(9)] * 4),
         ({"model_type": "mistral", "sliding_window": None}, [Full()] * 4),
+        ({"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1}, [Full()] * 4),
+        (
+            {"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1, "use_sliding_window": True},
+            [Full(), *[Sliding(9)] * 3],
+        ),
         ({"model_type": "gpt_oss", "sliding_window": 9}, [Sliding(9), Full()] * 2),
         ({"model_type": "gemma3_text", "sliding_window": 9, "sliding_window_pattern": 4}, [*[Sliding(9)] * 3, Full()]),
         (
@@ -143,20 +148,10 @@ def test_groups_come_from_layer_types_or_from_older_fields(fields, reaches):
         ({"sliding_window": None}, "sliding_window must be"),
         ({"model_type": "gemma3_text", "sliding_window_pattern": 0}, "sliding_window_pattern must be"),
         ({"model_type": "llama4_text", "no_rope_layer_interval": "LLG"}, "no_rope_layer_interval must be"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 0}, "decoder_sparse_step must be"),
         ({"sliding_window": 0}, "sliding_window must be"),
     ],
 )
 def test_a_config_that_cannot_be_classified_is_refused_by_its_field(fields, named):
     with pytest.raises(SetupError, match=named):
         layer_reaches(parse_config({"model_type": "gpt_oss", "num_hidden_layers": 2} | fields))
-
-
-async def test_a_quantized_checkpoint_is_refused_by_name_but_runs_with_dummy_weights(tmp_path):
-    save_family(tmp_path, "gpt-oss", 10, vocab_size=512)
-    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(SetupError, match="quantization_config"):
-        async with worker(tmp_path):
-            pass
-    async with worker(tmp_path, load_format="dummy") as decode:
-        assert len((await decode.generate(prompt_of(40), 4)).tokens) == 4

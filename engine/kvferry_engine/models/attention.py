@@ -28,6 +28,7 @@ class Attention:
     k_norm: Norm | None = None
     v_norm: Norm | None = None
     q_rope: Rope | None = None  # applied to the queries alone, besides `rope`
+    partial_rope: Rope | None = None  # turns the start of each query and key, before `rope`
     shares: Attention | None = None  # the earlier layer whose KV this one reads, storing none of its own
     cache: PagedKV = field(init=False)  # set once the cache is sized
     indexer: ClassVar[None] = None  # it attends to all within its reach
@@ -44,14 +45,18 @@ class Attention:
         sinks: Tensor | None = None,
         stored: tuple[str, ...] = ("k_proj", "v_proj"),
         order: Tensor | None = None,
+        qkv_bias: bool = False,
+        fused: str | None = None,
     ) -> Self:
-        """With `stored` of only k_proj, the keys serve as values too."""
+        """With `stored` of only k_proj, the keys serve as values too. `fused` names one matrix that has them all."""
         heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         bias = getattr(config, "attention_bias", False)
         outputs = {"q_proj": heads * head_dim} | dict.fromkeys(stored, kv_heads * head_dim)
+        if fused:
+            outputs = {fused: sum(outputs.values())}
         window = reach.window if isinstance(reach, Sliding) else 0
         return cls(
-            weights.linear(config.hidden_size, outputs, bias=bias, order=order),
+            weights.linear(config.hidden_size, outputs, bias=bias or qkv_bias, order=order),
             weights.linear(heads * head_dim, {"o_proj": config.hidden_size}, bias=bias),
             heads,
             LayerCache(reach, kv_heads, head_dim),
@@ -63,6 +68,8 @@ class Attention:
         """Write the rows' keys and values, and return their queries."""
         kernels, kv_heads = stream.kernels, self.kind.kv_heads
         heads = kernels.linear(x, self.projection).view(x.shape[0], -1, self.kind.head_dim)
+        if self.partial_rope:
+            kernels.rotate(heads[:, : self.heads + kv_heads], stream.rotation(self.partial_rope))
         q = _normed(self.q_norm, heads[:, : self.heads])
         if self.shares:
             kernels.rotate(q, stream.rotation(self.rope))

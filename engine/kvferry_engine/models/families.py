@@ -11,12 +11,13 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
-from kvferry_engine.models import deepseek, gemma3, gemma4, gpt_oss, llama, llama4
+from kvferry_engine.models import deepseek, gemma3, gemma4, gpt_oss, granite, llama, llama4, mixtral, phi3, qwen
 from kvferry_engine.models.decoder import Decoder
 from kvferry_engine.models.reaches import check_patterns
 from kvferry_engine.models.weights import Weights
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
+from kvferry_protocol.model_types import check_model_type
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], Decoder]] = {
     "deepseek_v3": deepseek.build,
@@ -25,12 +26,17 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig, Weights], Decoder]] = {
     "gemma4_text": gemma4.build,
     "gemma4_unified_text": gemma4.build,
     "gpt_oss": gpt_oss.build,
+    "granite": granite.Granite,
     "llama": llama.build,
     "llama4_text": llama4.build,
     "ministral": llama.build,
     "mistral": llama.build,
+    "mixtral": mixtral.build,
+    "phi3": phi3.build,
+    "qwen2": qwen.build_qwen2,
+    "qwen3": qwen.build_qwen3,
+    "qwen3_moe": qwen.build_qwen3_moe,
 }
-_MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "llama4", "mistral3")  # served by the text model inside them
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +75,7 @@ def _overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
 
 def parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
     """The text model's config, with transformers' defaults."""
-    _check_supported(fields.get("model_type"), [*FAMILIES, *_MULTIMODAL])
+    check_model_type(fields.get("model_type"))
     fields = deepcopy(fields)
     text = fields.get("text_config", fields)
     check_patterns(text)
@@ -80,7 +86,7 @@ def parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
     except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
         raise SetupError(f"the model's config is not valid: {error}") from error
     config = whole.get_text_config()
-    _check_supported(config.model_type, [*FAMILIES])
+    check_model_type(config.model_type, FAMILIES)
     if config.num_hidden_layers < 1:
         raise SetupError("the model's config is not valid: num_hidden_layers must be 1 or more")
     config.tie_word_embeddings = config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)
@@ -104,11 +110,6 @@ def row_values(config: PreTrainedConfig) -> int:
     indexer = field("index_n_heads") * (field("index_head_dim") + 1) + field("index_topk")
     latent = config.num_attention_heads * latent_head + 2 * field("q_lora_rank") + indexer
     return 12 * config.hidden_size + 3 * inner + experts * per_expert + shared + 4 * layer_inputs + latent
-
-
-def _check_supported(model_type: object, supported: list[str]) -> None:
-    if model_type not in supported:
-        raise SetupError(f"model_type {model_type!r} is not supported; these are: {', '.join(sorted(supported))}")
 
 
 def build_model(config: PreTrainedConfig, weights: Weights) -> Decoder:

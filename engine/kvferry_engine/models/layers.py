@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from kvferry_engine.models.stream import Stream
 from kvferry_engine.models.weights import Weights
@@ -41,9 +42,12 @@ class Norm:
 
 
 class GatedMlp:
-    def __init__(self, weights: Weights, hidden: int, inner: int, activation: str, *, bias: bool = False) -> None:
+    def __init__(
+        self, weights: Weights, hidden: int, inner: int, activation: str, *, bias: bool = False, fused: bool = False
+    ) -> None:
         self._activation, self._inner = activation_named(activation), inner
-        self._gate_up = weights.linear(hidden, {"gate_proj": inner, "up_proj": inner}, bias=bias)
+        outputs = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
+        self._gate_up = weights.linear(hidden, outputs, bias=bias)
         self._down = weights.linear(inner, {"down_proj": hidden}, bias=bias)
 
     def __call__(self, x: Tensor, stream: Stream) -> Tensor:
@@ -61,11 +65,31 @@ class Mixture:
     experts: Experts[Any]
     shared: GatedMlp | None = None  # an expert that every row takes
     wide_logits: bool = False  # the model was trained to route by float32 logits
+    softmax_of_all: bool = False  # shares are taken before the choice, so the chosen ones sum to less than 1
+
+    @classmethod
+    def load(
+        cls,
+        weights: Weights,
+        config: PreTrainedConfig,
+        inner: int,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Self:
+        """The plain kind: a softmax over the logits of `gate`, and numbered `experts` with matrices of these names."""
+        count, top_k, hidden = config.num_local_experts, config.num_experts_per_tok, config.hidden_size
+        if not 1 <= top_k <= count:
+            raise SetupError(f"the config's num_experts_per_tok must be from 1 to its {count} experts, not {top_k}")
+        experts = (weights / "experts").experts(count, hidden, inner, activation_named(config.hidden_act), names)
+        return cls(weights.scorer("gate", count, hidden), Router(top_k, "softmax"), experts)
 
     def __call__(self, x: Tensor, stream: Stream, routed_by: Tensor | None = None) -> Tensor:
         kernels = stream.kernels
         score = kernels.wide_linear if self.wide_logits else kernels.linear
-        chosen, shares = kernels.route(score(x if routed_by is None else routed_by, self.scorer), self.router)
+        logits = score(x if routed_by is None else routed_by, self.scorer)
+        chosen, shares = kernels.route(logits, self.router)
+        if self.softmax_of_all:
+            _, every_share = kernels.route(logits, Router(logits.shape[1], "softmax"))
+            shares = every_share[:, : self.router.top_k]
         stream.capture("routed_experts", chosen)
         routed = kernels.experts(x, self.experts, chosen, shares)
         return kernels.add(self.shared(x, stream), routed) if self.shared else routed

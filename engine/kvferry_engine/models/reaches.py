@@ -17,14 +17,21 @@ _LOCAL: dict[str, tuple[type[Sliding | Chunked], str]] = {
 
 def check_patterns(fields: dict[str, Any]) -> None:
     """transformers divides by these without looking at them."""
-    for field in ("sliding_window_pattern", "no_rope_layer_interval", "interleave_moe_layer_step"):
+    for field in (
+        "sliding_window_pattern",
+        "no_rope_layer_interval",
+        "interleave_moe_layer_step",
+        "decoder_sparse_step",
+    ):
         if not isinstance(period := fields.get(field, 1), int) or period < 1:
             raise SetupError(f"the config's {field} must be a whole number of 1 or more, not {period!r}")
 
 
 def layer_reaches(config: PreTrainedConfig) -> list[Reach]:
-    """transformers derives `layer_types` from each family's older fields, except for Mistral's one window."""
+    """transformers derives `layer_types` from each family's older fields, except where all share one window."""
     layers, types = config.num_hidden_layers, getattr(config, "layer_types", None)
+    if config.model_type in ("llama", "granite"):  # they have no window, whatever their configs carry
+        return [Full()] * layers
     if types is None:
         types = ["full_attention" if config.sliding_window is None else "sliding_attention"] * layers
     if len(types) != layers:
