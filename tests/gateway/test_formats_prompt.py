@@ -216,3 +216,17 @@ def test_arguments_too_deep_to_write_are_refused():
         arguments = {"a": arguments}
     with pytest.raises(ApiError, match="nested too deeply"):
         prompt_of(PLAIN, [QUESTION, {"role": "assistant", "tool_calls": [call("c", "weather", arguments)]}])
+
+
+def test_a_template_that_asks_for_granites_marker_gets_its_tools_and_its_calls_are_read():
+    source = "{% if tools %}Begin calls with <|tool_call|>.(tools){{ tools | tojson }}{% endif %}" + PLAIN
+    written = WRITTEN["mistral_list"].replace("[TOOL_CALLS]", "<|tool_call|>")
+    tokenizer = byte_tokenizer(("<|tool_call|>",))
+    turn = turn_of(Dialect({}, source, tokenizer), tools=TOOLS)
+    assert (turn.grammar(), turn.kept_tokens) == (None, {tokenizer.token_to_id("<|tool_call|>")})
+    assert loaded(parse(turn, *written)[2]) == CALLS
+    prompt = prompt_of(source, EXCHANGE, tools=TOOLS)
+    assert prompt.count("The forecast.") == 1
+    assert f"(user)Rain?(assistant){written}(user)<tool_response>" in prompt
+    # Phi-4-mini has the same token, but a template that shows no tools.
+    assert reads(Dialect({}, PLAIN, tokenizer), "hermes")

@@ -66,6 +66,8 @@ class Dialect:
             self.reasoning = _REASONING.get(reasoning_format, _reasoning_syntax(template, added))
             self.efforts = shown.efforts
             trusted = tool_format != "auto" or shown.writes(self.calls) > 0
+            if not trusted and shown.asks_for(syntax.GRANITE):
+                self.calls, trusted = syntax.GRANITE, True
         # A template that teaches the model a format unknown here is kept from seeing tools at all.
         self.knows_calls = trusted
         self.passes_tools = trusted and shown.shows_tools

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 
@@ -98,6 +98,7 @@ MISTRAL_LIST = CallSyntax(
     enveloped=True,
     short_ids=True,
 )
+GRANITE = replace(MISTRAL_LIST, opening="<|tool_call|>", short_ids=False)
 MISTRAL_ARGS = CallSyntax(
     opening="[TOOL_CALLS]", neck="[ARGS]", separator="[TOOL_CALLS]", id_marker="[CALL_ID]", short_ids=True
 )

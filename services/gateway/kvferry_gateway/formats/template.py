@@ -45,6 +45,10 @@ class Template:
         shown = self._rounds.replace(calls.id_marker + _ID, "")
         return "".join(shown.split()).count("".join((calls.lead + "probe_tool" + calls.neck).split()))
 
+    def asks_for(self, calls: CallSyntax) -> bool:
+        """Granite 3's templates write no calls, but tell the model which marker to start them with."""
+        return self.shows_tools and calls.opening in self._render([_USER], tools=_TOOLS)
+
     @property
     def shows_calls(self) -> bool:
         return all(self._rounds.count(word) > 1 for word in ("probe_value", "probe_result"))
