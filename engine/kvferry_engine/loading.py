@@ -17,10 +17,12 @@ from kvferry_engine.captures.recorder import Recorder
 from kvferry_engine.memory import measure_memory
 from kvferry_engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from kvferry_engine.models.families import build_model, parse_config, read_config, row_values
+from kvferry_engine.models.quantized.schemes import choose_scheme
+from kvferry_engine.models.rope import fix_rope
 from kvferry_engine.models.weights import Weights
 from kvferry_engine.runner import Pace, Runner
 from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT
-from kvferry_engine.sizing import Sizes, StepLimits, describe_capacity, size_caches
+from kvferry_engine.sizing import Sizes, StepLimits, describe_capacity, describe_weights, size_caches
 from kvferry_kernels.backends import load_kernels
 from kvferry_kernels.devices import Device, open_device
 from kvferry_kernels.interface import Kernels
@@ -57,6 +59,7 @@ class Loaded:
     capturable: list[CaptureKind]  # the kinds that the model has
     captures: list[shapes.Capture]  # those of them that are enabled
     capture_rows: int  # in one step
+    weight_bytes: int
 
     @property
     def text_digest(self) -> str:
@@ -66,21 +69,28 @@ class Loaded:
 def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None = None) -> Loaded:
     """`kernels`, if given, replace the device's own and decide the dtype."""
     device = open_device(settings.device)
-    folder = model_folder(settings, weights=settings.load_format != "dummy")
+    # The config comes first, so that a model that is not supported is refused before its weights are downloaded.
+    folder = model_folder(settings, weights=False)
     fields = read_config(folder, settings.hf_overrides)
     config = parse_config(fields)
-    if "quantization_config" in fields and settings.load_format != "dummy":
-        raise SetupError(f"{settings.model} has a quantization_config; only 16-bit and 32-bit weights are supported")
-    checkpoint: Checkpoint = DummyCheckpoint() if settings.load_format == "dummy" else SafetensorsCheckpoint(folder)
+    fields |= fix_rope(config, settings.max_model_len)
+    scheme = choose_scheme(fields, settings.quantization)
+    checkpoint: Checkpoint = (
+        DummyCheckpoint()
+        if settings.load_format == "dummy"
+        else SafetensorsCheckpoint(model_folder(settings, weights=True))
+    )
     if kernels is None:
         stored = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
         dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
         kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else None
         kernels = load_kernels(device.place, dtype, settings.core_table, kv_dtype)
+    weights = Weights(checkpoint, kernels, scheme)
     try:
-        model = build_model(config, Weights(checkpoint, kernels))
+        model = build_model(config, weights)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"the model's weights do not fit in the memory of the {device.name}") from error
+    log.info("%s", describe_weights(weights.packed_bytes))
 
     layout = Layout(model.stores, settings.page_size, kernels.kv_dtype.itemsize)
     limits = (policy.on_cpu if device.place.type == "cpu" else policy.on_gpu).override(settings)
@@ -109,7 +119,10 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
     )
     pace = runner.warm_up()
     identity = (checkpoint.identity(), fields, str(kernels.dtype), layout.page_size, kernels.layout, LAYOUT_VERSION)
-    fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+    # These add nothing unless they are used, so that a disk cache from before they existed stays warm.
+    rounding = [[pattern, kind.format, kind.group] for pattern, kind in scheme.rules if kind]
+    rounding += [[str(kernels.kv_dtype)]] if kernels.kv_dtype != kernels.dtype else []
+    fingerprint = hashlib.sha256(json.dumps([*identity, *rounding], sort_keys=True).encode()).hexdigest()[:32]
     return Loaded(
         device,
         kernels,
@@ -124,4 +137,5 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
         list(model.capture_shapes),
         captures,
         capture_rows,
+        weights.packed_bytes.total(),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass
 
 from kvferry_engine.cache.layout import Layout
@@ -96,6 +97,11 @@ def size_caches(
             f"but {found}" + (f" or lower --max-model-len to {fits}" if fits > 1 else "")
         )
     return Sizes(blocks, slab // layout.block_bytes, wanted or fits)
+
+
+def describe_weights(packed_bytes: Counter[str]) -> str:
+    parts = ", ".join(f"{format_size(size)} in {format}" for format, size in packed_bytes.most_common())
+    return f"Weights: {parts}" if len(packed_bytes) == 1 else f"Weights: {format_size(packed_bytes.total())} ({parts})"
 
 
 def describe_capacity(layout: Layout, sizes: Sizes, model_limit: int) -> str:

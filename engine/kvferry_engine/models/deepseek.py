@@ -6,7 +6,6 @@ The checkpoint's last layer, which predicts a second token, lies beyond `num_hid
 from __future__ import annotations
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedConfig
 
 from kvferry_engine.models.decoder import Decoder, Layer
@@ -14,7 +13,7 @@ from kvferry_engine.models.latent import Indexer, LatentAttention
 from kvferry_engine.models.layers import GatedMlp, Mixture, activation_named
 from kvferry_engine.models.rope import load_rope
 from kvferry_engine.models.weights import Weights
-from kvferry_kernels.interface import Experts, Grouping, Router
+from kvferry_kernels.interface import Grouping, Router
 from kvferry_protocol.errors import SetupError
 
 # transformers passes over these fields, and would run another model than the config describes.
@@ -47,26 +46,15 @@ def _routed_layers(config: PreTrainedConfig) -> list[bool]:
 
 
 def _mixture(weights: Weights, config: PreTrainedConfig) -> Mixture:
-    kernels, count = weights.kernels, config.n_routed_experts
-    hidden, inner = config.hidden_size, config.moe_intermediate_size
-
-    def stack(names: tuple[str, ...], outputs: int, inputs: int) -> Tensor:
-        """The checkpoint has tensors of its own for each expert."""
-        parts = [weights.tensor(f"experts.{n}.{name}.weight", outputs, inputs) for n in range(count) for name in names]
-        return torch.cat(parts).view(count, -1, inputs)
-
-    experts = Experts(
-        kernels.pack(stack(("gate_proj", "up_proj"), inner, hidden)),
-        kernels.pack(stack(("down_proj",), hidden, inner)),
-        activation_named(config.hidden_act),
-    )
+    count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+    experts = (weights / "experts").experts(count, hidden, inner, activation_named(config.hidden_act))
     bias = weights.vector("gate.e_score_correction_bias", count)
     grouping = Grouping(config.n_group, config.topk_group, bias, bool(config.norm_topk_prob))
     scales = torch.full_like(bias, config.routed_scaling_factor)
     router = Router(config.num_experts_per_tok, "sigmoid", scales, grouping)
     shared_inner = inner * config.n_shared_experts
     shared = GatedMlp(weights / "shared_experts", hidden, shared_inner, config.hidden_act) if shared_inner else None
-    return Mixture(weights.linear(hidden, {"gate": count}), router, experts, shared, wide_logits=True)
+    return Mixture(weights.scorer("gate", count, hidden), router, experts, shared, wide_logits=True)
 
 
 def _check_routing(config: PreTrainedConfig) -> None:

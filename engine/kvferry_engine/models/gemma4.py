@@ -17,7 +17,7 @@ from kvferry_engine.models.reaches import layer_reaches
 from kvferry_engine.models.rope import load_rope
 from kvferry_engine.models.stream import Stream
 from kvferry_engine.models.weights import Weights
-from kvferry_kernels.interface import Batch, Experts, Rope, Router
+from kvferry_kernels.interface import Batch, Rope, Router
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.reach import Reach, Sliding
 
@@ -32,13 +32,10 @@ class _ExpertBlock:
         self._before = Norm.load(weights / "pre_feedforward_layernorm_2", hidden, eps)
         self._after = Norm.load(weights / "post_feedforward_layernorm_2", hidden, eps)
         self._router_norm = Norm(kernels, weights.vector("router.scale", hidden) * hidden**-0.5, eps)
-        experts = Experts(
-            kernels.pack(weights.tensor("experts.gate_up_proj", count, 2 * inner, hidden)),
-            kernels.pack(weights.tensor("experts.down_proj", count, hidden, inner)),
-            activation_named(config.hidden_activation),
-        )
+        activation = activation_named(config.hidden_activation)
+        experts = (weights / "experts").stacked_experts(count, hidden, inner, activation)
         router = Router(config.top_k_experts, "softmax", weights.vector("router.per_expert_scale", count))
-        self.mixture = Mixture(weights.linear(hidden, {"router.proj": count}), router, experts)
+        self.mixture = Mixture(weights.scorer("router.proj", count, hidden), router, experts)
 
     def __call__(self, mlp_output: Tensor, stream: Stream) -> Tensor:
         routed = self.mixture(self._before(stream.residual), stream, self._router_norm(stream.residual))

@@ -12,6 +12,7 @@ from kvferry_engine.models.reaches import layer_reaches
 from kvferry_engine.models.rope import load_rope
 from kvferry_engine.models.weights import Weights
 from kvferry_kernels.interface import ClampedSwiglu, Experts, Router
+from kvferry_kernels.matrices import rearranged
 from kvferry_protocol.reach import Reach
 
 
@@ -29,16 +30,19 @@ def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
 
 def _mixture(weights: Weights, config: PreTrainedConfig) -> Mixture:
     count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-    pack, stack = weights.kernels.pack, (weights / "experts").tensor
+    own = weights / "experts"
 
-    def gate_then_up(name: str, *shape: int) -> Tensor:
-        """The checkpoint alternates the two along its last dimension."""
-        return stack(name, *shape, 2 * inner).unflatten(-1, (inner, 2)).mT.flatten(-2)
+    def gate_then_up(rows: Tensor) -> Tensor:
+        """The checkpoint alternates their outputs."""
+        return rows.unflatten(1, (inner, 2)).transpose(1, 2).flatten(1, 2)
 
-    experts = Experts(
-        pack(gate_then_up("gate_up_proj", count, hidden).mT, gate_then_up("gate_up_proj_bias", count)),
-        pack(stack("down_proj", count, inner, hidden).mT, stack("down_proj_bias", count, hidden)),
-        ClampedSwiglu(getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)),
+    gate_up = own.pack(
+        rearranged(own.stack("gate_up_proj", count, 2 * inner, hidden, transposed=True), gate_then_up),
+        gate_then_up(own.tensor("gate_up_proj_bias", count, 2 * inner)),
     )
-    scorer = weights.linear(hidden, {"router": count}, bias=True)
+    down = own.pack(
+        own.stack("down_proj", count, hidden, inner, transposed=True), own.tensor("down_proj_bias", count, hidden)
+    )
+    activation = ClampedSwiglu(getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0))
+    experts, scorer = Experts(gate_up, down, activation), weights.scorer("router", count, hidden, bias=True)
     return Mixture(scorer, Router(config.num_experts_per_tok, "softmax"), experts)

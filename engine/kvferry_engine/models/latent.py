@@ -31,7 +31,7 @@ class Indexer:
         self._scale, self._shift = (weights.vector(f"k_norm.{name}", self.size) for name in ("weight", "bias"))
         self._queries = weights.linear(config.q_lora_rank, {"wq_b": heads * self.size})
         # The published scores have two constant factors besides, which change no ranking.
-        self._head_weights = weights.linear(hidden, {"weights_proj": heads})
+        self._head_weights = weights.scorer("weights_proj", heads, hidden)
 
     def store(self, x: Tensor, cos_sin: Tensor, keys: PagedRows, stream: Stream) -> None:
         kernels = stream.kernels
@@ -76,8 +76,9 @@ class LatentAttention:
         self._queries = weights.linear(rank or hidden, {"q_b_proj" if rank else "q_proj": len(order)}, order=order)
         self._q_widths = heads * plain, heads * rotary
 
-        up = weights.tensor("kv_b_proj.weight", heads * (plain + config.v_head_dim), latent).view(heads, -1, latent)
-        self._keys, self._values = weights.kernels.pack(up[:, :plain].mT), weights.kernels.pack(up[:, plain:])
+        # The keys' half is used transposed, across the groups that share a scale, so this matrix is kept plain.
+        up = weights.plain("kv_b_proj", heads * (plain + config.v_head_dim), latent).view(heads, -1, latent)
+        self._keys, self._values = weights.pack(up[:, :plain].mT), weights.pack(up[:, plain:])
         self._output = weights.linear(heads * config.v_head_dim, {"o_proj": hidden}, bias=bias)
 
     def store(self, x: Tensor, stream: Stream) -> Tensor:

@@ -13,7 +13,7 @@ from kvferry_engine.models.layers import GatedMlp, Mixture, Norm, activation_nam
 from kvferry_engine.models.reaches import layer_reaches
 from kvferry_engine.models.rope import load_rope
 from kvferry_engine.models.weights import Weights
-from kvferry_kernels.interface import Experts, Rope, Router
+from kvferry_kernels.interface import Rope, Router
 from kvferry_protocol.reach import Reach
 
 
@@ -44,18 +44,9 @@ def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
 
 
 def _mixture(weights: Weights, config: PreTrainedConfig) -> Mixture:
-    kernels, count, hidden, inner = (
-        weights.kernels,
-        config.num_local_experts,
-        config.hidden_size,
-        config.intermediate_size,
-    )
-    experts = Experts(
-        kernels.pack(weights.tensor("experts.gate_up_proj", count, hidden, 2 * inner).mT),
-        kernels.pack(weights.tensor("experts.down_proj", count, inner, hidden).mT),
-        activation_named(config.hidden_act),
-        shares_scale_input=True,
-    )
+    count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+    activation = activation_named(config.hidden_act)
+    experts = (weights / "experts").stacked_experts(count, hidden, inner, activation, transposed=True)
     router = Router(config.num_experts_per_tok, "sigmoid")
     shared = GatedMlp(weights / "shared_expert", hidden, inner, config.hidden_act)
-    return Mixture(weights.linear(hidden, {"router": count}), router, experts, shared)
+    return Mixture(weights.scorer("router", count, hidden), router, replace(experts, shares_scale_input=True), shared)
