@@ -13,9 +13,9 @@ from numpy import float32
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, native
-from kvferry_kernels.cpu.intrinsics import address, at, exp, larger, longs_at, prefetch, widen
+from kvferry_kernels.cpu.intrinsics import LANES, address, at, exp, larger, longs_at, prefetch, widen
 from kvferry_kernels.cpu.pages import Pages, pages_of
-from kvferry_kernels.cpu.product import CACHE_LINE, LANES, RUN_WORDS, Rows, Runs, multiply, set_run
+from kvferry_kernels.cpu.product import CACHE_LINE, RUN_WORDS, Rows, Runs, multiply, set_run
 from kvferry_kernels.cpu.tape import Tape, rows_of
 from kvferry_kernels.interface import Attend, Batch, PagedKV
 

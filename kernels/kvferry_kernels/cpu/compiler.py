@@ -18,12 +18,15 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, get_args, get_type_hints
 
 import numba
 import torch
 from llvmlite import binding as llvm
 from numba import types
+from numba.extending import overload
+
+from kvferry_kernels.matrices import Format
 
 log = logging.getLogger(__name__)
 
@@ -31,21 +34,27 @@ log = logging.getLogger(__name__)
 Floats = Annotated[Any, torch.float32]
 Ints = Annotated[Any, torch.int32]
 Longs = Annotated[Any, torch.int64]
-Stored = Annotated[Any, None]  # of the dtype of weights and KV
+Stored = Annotated[Any, None]  # weights or KV: a routine is compiled for each `Storage` that it meets
+Storage = torch.dtype | Format
 
 # Numba has no 16-bit floats, so two integer types stand for them. `widen` and `narrow` convert.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 STORED_TYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: types.float32}
-_ELEMENT_TYPES = {**STORED_TYPES, torch.int32: types.int32, torch.int64: types.int64}
-
-# Compiles a function that routines call. Sums may be reordered, which lets loops vectorize; infinities are kept.
-native = numba.njit(
-    error_model="numpy",
-    fastmath={"reassoc", "contract", "nsz", "nnan"},
-    no_cpython_wrapper=True,
-    no_cfunc_wrapper=True,
-    _nrt=False,
+FP8 = types.uint8  # likewise, and only in KV
+CODE_TYPES = {format: types.Integer(f"{format}_codes", 8, False) for format in get_args(Format)}
+_ELEMENT_TYPES = (
+    STORED_TYPES | CODE_TYPES | {torch.float8_e4m3fn: FP8, torch.int32: types.int32, torch.int64: types.int64}
 )
+
+_OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "fastmath": {"reassoc", "contract", "nsz", "nnan"},
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+# Compiles a function that routines call. Sums may be reordered, which lets loops vectorize; infinities are kept.
+native = numba.njit(**_OPTIONS)
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -56,6 +65,19 @@ if CPU_FEATURES is None:
 
 _loading = threading.Lock()
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
+
+
+def native_unless_coded(coded: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Like `native`, but `coded` is compiled instead if the first argument is a tuple that opens with codes."""
+
+    def decorate(plain: Callable[..., Any]) -> Callable[..., Any]:
+        def choose(*kinds: Any) -> Callable[..., Any]:
+            return coded if kinds[0][0].dtype in CODE_TYPES.values() else plain
+
+        overload(plain, jit_options=_OPTIONS, strict=False)(choose)
+        return plain
+
+    return decorate
 
 
 class Routine:
@@ -70,10 +92,11 @@ class Routine:
         hints = _flatten(self._hints[2:])
         self.arguments = struct.Struct("".join("f4x" if hint is float else "q" for hint in hints))
         self.pointers = [(index, hint.__metadata__[0]) for index, hint in enumerate(hints) if hint not in (int, float)]
-        self._addresses: dict[torch.dtype, int] = {}
+        self.first_stored = next((index for index, dtype in self.pointers if dtype is None), None)
+        self._addresses: dict[Storage, int] = {}
 
-    def address(self, dtype: torch.dtype) -> int:
-        """Where the code for weights and KV of `dtype` is, after compiling or loading it if need be."""
+    def address(self, dtype: Storage) -> int:
+        """Where the code for weights or KV of `dtype` is, after compiling or loading it if need be."""
         if dtype not in self._addresses:
             signature = tuple(_numba_type(hint, dtype) for hint in self._hints)
             with _loading:
@@ -93,7 +116,7 @@ def _flatten(hints: Iterable[Any]) -> list[Any]:
     return [leaf for hint in hints for leaf in (_flatten(_hints(hint)) if hasattr(hint, "_fields") else [hint])]
 
 
-def _numba_type(hint: Any, dtype: torch.dtype) -> Any:
+def _numba_type(hint: Any, dtype: Storage) -> Any:
     if hasattr(hint, "_fields"):
         return types.BaseTuple.from_types([_numba_type(field, dtype) for field in _hints(hint)], hint)
     if hint in (int, float):

@@ -1,4 +1,4 @@
-"""What routines need and Numba lacks: pointer arithmetic, 16-bit floats, a vectorizable `exp`, atomics and libc."""
+"""What routines need and Numba lacks: pointer arithmetic, small floats, a vectorizable `exp`, atomics and libc."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kvferry_kernels.cpu.compiler import BFLOAT16, FLOAT16
+from kvferry_kernels.cpu.compiler import BFLOAT16, FLOAT16, FP8
 
 F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 BYTES = ir.IntType(8).as_pointer()
+LANES = 16
+VECTOR = ir.VectorType(F32, LANES)
+FP8_FACTOR = 256.0  # `small_float` gives an FP8 number divided by this
 
 # 2**x between -0.5 and 0.5, highest power first, with a relative error under 2e-7.
 _EXP2_COEFFICIENTS = [math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1)]
@@ -56,6 +59,36 @@ def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
+def load(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def small_float(builder: Any, byte: Any, exponent_bits: int, fraction_bits: int, nth: int = 0) -> Any:
+    """Widen the nth float in a byte, or in each of a vector, as if its exponent had float16's bias.
+
+    The way through float16 is one instruction, and never makes a subnormal float32, which would be slow.
+    """
+    words, halves, floats = (
+        ir.VectorType(kind, byte.type.count) if isinstance(byte.type, ir.VectorType) else kind
+        for kind in (I16, ir.HalfType(), F32)
+    )
+    bits = exponent_bits + fraction_bits
+    at_top = builder.shl(builder.sext(byte, words), words(16 - (nth + 1) * (bits + 1)))
+    mask = -0x8000 | (2**bits - 1) << (10 - fraction_bits)
+    half = builder.and_(builder.ashr(at_top, words(5 - exponent_bits)), words(mask))
+    return builder.fpext(builder.bitcast(half, halves), floats)
+
+
+def _to_fp8(builder: Any, value: Any) -> Any:
+    bits = builder.bitcast(value, I32)
+    size = call(builder, "llvm.umin.i32", I32, builder.and_(bits, I32(0x7FFFFFFF)), I32(0x43E00000))  # at most 448
+    half = builder.add(builder.and_(builder.lshr(size, I32(20)), I32(1)), I32(0x7FFFF))
+    normal = builder.sub(builder.lshr(builder.add(size, half), I32(20)), I32((127 - 7) << 3))
+    steps = call(builder, "llvm.rint.f32", F32, builder.fmul(builder.bitcast(size, F32), F32(2.0**9)))
+    code = builder.select(builder.icmp_signed("<", normal, I32(8)), builder.fptosi(steps, I32), normal)
+    return builder.trunc(builder.or_(code, builder.and_(builder.lshr(bits, I32(24)), I32(0x80))), ir.IntType(8))
+
+
 def emit_prefetch(builder: Any, location: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(location, BYTES), I32(0), I32(3), I32(1))
 
@@ -87,6 +120,8 @@ def prefetch(builder: Any, element: Any, location: Any) -> None:
 def widen(builder: Any, element: Any, pointer: Any, index: Any) -> Any:
     """Read a stored number."""
     value = builder.load(builder.gep(pointer, [index]))
+    if element == FP8:
+        return builder.fmul(small_float(builder, value, 4, 3), F32(FP8_FACTOR))
     if element == BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(value, I32), I32(16)), F32)
     return builder.fpext(builder.bitcast(value, ir.HalfType()), F32) if element == FLOAT16 else value
@@ -94,13 +129,15 @@ def widen(builder: Any, element: Any, pointer: Any, index: Any) -> Any:
 
 @instruction(types.none, None, types.int64, types.float32)
 def narrow(builder: Any, element: Any, pointer: Any, index: Any, value: Any) -> None:
-    """Write a stored number, rounding to the nearest and ties to even."""
+    """Write a stored number, rounding to the nearest and ties to even. FP8 saturates."""
     if element == BFLOAT16:
         bits = builder.bitcast(value, I32)
         half = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
         value = builder.trunc(builder.lshr(builder.add(bits, half), I32(16)), I16)
     elif element == FLOAT16:
         value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+    elif element == FP8:
+        value = _to_fp8(builder, value)
     builder.store(value, builder.gep(pointer, [index]))
 
 

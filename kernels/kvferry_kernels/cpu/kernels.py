@@ -31,6 +31,7 @@ from kvferry_kernels.interface import (
     Router,
     SamplingRows,
 )
+from kvferry_kernels.matrices import Matrix
 
 Result = TypeVar("Result")
 
@@ -51,6 +52,8 @@ class CpuKernels(Kernels[PackedWeight]):
     ) -> None:
         if dtype not in STORED_TYPES:
             raise ValueError(f"weights on a CPU are bfloat16, float16 or float32, not {dtype}")
+        if kv_dtype not in (None, dtype, torch.float8_e4m3fn):
+            raise ValueError(f"KV on a CPU is float8_e4m3fn or has the dtype of the weights, not {kv_dtype}")
         super().__init__(device, dtype, kv_dtype=kv_dtype)
         self.cores = usable_cores()
         self._table = CoreTable(core_table)
@@ -62,9 +65,9 @@ class CpuKernels(Kernels[PackedWeight]):
         # Now, so that no request waits for the compiler. What few models need is left to their first pass, in warm-up.
         for module in (attention, linear, mixture, pages, rowwise, sampling, scoring):
             for routine in module.ROUTINES:
-                routine.address(dtype)
+                routine.address(self.kv_dtype if module in (attention, pages) else dtype)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> PackedWeight:
         return linear.pack(self._weights, self.dtype, weight, bias)
 
     def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from kvferry_kernels.cpu.attention import PEAK, TOTAL, UNSEEN, weigh
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, native
-from kvferry_kernels.cpu.intrinsics import address, at, longs_at, prefetch, widen
+from kvferry_kernels.cpu.intrinsics import LANES, address, at, longs_at, prefetch, widen
 from kvferry_kernels.cpu.pages import RowPages, row_at, row_pages_of
-from kvferry_kernels.cpu.product import CACHE_LINE, LANES, IntRows, Rows, Runs, multiply, set_run
+from kvferry_kernels.cpu.product import CACHE_LINE, IntRows, Rows, Runs, multiply, set_run
 from kvferry_kernels.cpu.tape import Tape, rows_of
 from kvferry_kernels.interface import Batch, Latents
 

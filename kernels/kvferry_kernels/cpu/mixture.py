@@ -15,9 +15,10 @@ from numpy import float32
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, native
-from kvferry_kernels.cpu.intrinsics import address, at, exp, larger, longs_at
+from kvferry_kernels.cpu.intrinsics import LANES, address, at, exp, larger, longs_at
 from kvferry_kernels.cpu.linear import (
     PackedWeight,
+    Panels,
     count_parts,
     even_rows,
     matrix_of,
@@ -25,7 +26,7 @@ from kvferry_kernels.cpu.linear import (
     multiply_panels,
     part_of,
 )
-from kvferry_kernels.cpu.product import LANES, IntRows, Rows
+from kvferry_kernels.cpu.product import IntRows, Rows
 from kvferry_kernels.cpu.rowwise import TASK_ELEMENTS, Gate, gate_of, gate_row, sigmoid
 from kvferry_kernels.cpu.tape import Tape, rows_of, split_work
 from kvferry_kernels.interface import Experts, Grouping, Router
@@ -176,7 +177,7 @@ def _project(
     workspace: Floats,
     out: Rows,
     x: Rows,
-    stack: PackedWeight,
+    stack: Panels,
     groups: _Groups,
     gate: Gate,
     size: int,
@@ -196,13 +197,14 @@ def _project(
         rows, block = min(each, stop - row), Rows(at(x.data, row * x.stride), x.stride)
         target = Rows(at(out.data, row * out.stride + column), out.stride)
         if stack.outputs == size:
-            multiply_panels(workspace, target, block, rows, weight, first, end)
+            multiply_panels(weight, workspace, target, block, rows, first, end)
             continue
-        gates = Rows(at(workspace, LANES), (end - first + 1) * LANES)
+        gates = Rows(workspace, (end - first + 1) * LANES)
         ups = Rows(at(gates.data, rows * gates.stride), gates.stride)
         up_first, up_lane = divmod(size + column, LANES)
-        multiply_panels(workspace, gates, block, rows, weight, first, end)
-        multiply_panels(workspace, ups, block, rows, weight, up_first, (size + end_column + LANES - 1) // LANES)
+        spare = at(ups.data, rows * ups.stride)
+        multiply_panels(weight, spare, gates, block, rows, first, end)
+        multiply_panels(weight, spare, ups, block, rows, up_first, (size + end_column + LANES - 1) // LANES)
         for index in range(rows):
             gated, up = at(target.data, index * out.stride), at(ups.data, index * ups.stride + up_lane)
             gate_row(gated, at(gates.data, index * gates.stride), up, end_column - column, gate)
@@ -225,9 +227,11 @@ def _sum(
 
 def experts(tape: Tape, x: Tensor, experts: Experts[PackedWeight], chosen: Tensor, shares: Tensor) -> Tensor:
     gate_up, down = experts.gate_up, experts.down
-    (rows, hidden), top_k, count, inner = x.shape, chosen.shape[1], len(down.panels), down.inputs
+    (rows, hidden), top_k, count, inner = x.shape, chosen.shape[1], down.shape[0], down.shape[-1]
     if (gate_up.shape, down.shape) != ((count, 2 * inner, hidden), (count, hidden, inner)):
         raise ValueError(f"stacks of shapes {gate_up.shape} and {down.shape} are not experts for rows of {hidden}")
+    if gate_up.order is not None or down.order is not None:
+        raise ValueError("a matrix whose columns have an order serves only `linear`")
     if not chosen.shape == shares.shape == (rows, top_k):
         raise ValueError(f"each of {rows} rows needs its chosen experts and as many shares")
     out, choices = tape.empty(rows, hidden), rows * top_k
@@ -246,9 +250,11 @@ def experts(tape: Tape, x: Tensor, experts: Experts[PackedWeight], chosen: Tenso
     tape.add(_sort, 1, groups, rows_of(chosen), count, rows)
     tape.add(_spread, tasks, wide, rows_of(x), before, groups, hidden, rows, each)
     for target, source, stack, size in ((gated, wide, gate_up, inner), (wide, gated, down, hidden)):
-        block_rows = max(1, min(most_block_rows(stack.inputs), _GATE_FLOATS // (size + 2 * LANES)))
-        parts = count_parts(sharing, min(block_rows, choices // most), stack.inputs * stack.outputs // size, size)
-        tape.add(_project, most * parts, target, source, stack, groups, gate, size, block_rows, parts)
+        panels = stack.panels
+        block_rows = max(1, min(most_block_rows(panels.columns, stack.format), _GATE_FLOATS // (size + 2 * LANES)))
+        parts = count_parts(sharing, min(block_rows, choices // most), panels.columns * panels.outputs // size, size)
+        plan = groups, gate, size, block_rows, parts
+        tape.add(_project, most * parts, target, source, panels, *plan, format=stack.format)
     tape.add(_sum, tasks, rows_of(out), wide, after, groups, hidden, rows, each)
     return out
 

@@ -14,8 +14,8 @@ from numpy import float32
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, Stored, native
-from kvferry_kernels.cpu.intrinsics import at, narrow
-from kvferry_kernels.cpu.product import LANES, Rows
+from kvferry_kernels.cpu.intrinsics import LANES, at, narrow
+from kvferry_kernels.cpu.product import Rows
 from kvferry_kernels.cpu.tape import Tape, rows_of, split_work
 from kvferry_kernels.interface import Batch, PagedKV, PagedRows, Rope
 

@@ -13,9 +13,9 @@ from numpy import float32, int32
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, native
-from kvferry_kernels.cpu.intrinsics import address, at, larger, longs_at, ordinal
+from kvferry_kernels.cpu.intrinsics import LANES, address, at, larger, longs_at, ordinal
 from kvferry_kernels.cpu.pages import RowPages, row_at, row_pages_of
-from kvferry_kernels.cpu.product import LANES, IntRows, Rows, Runs, multiply, set_run
+from kvferry_kernels.cpu.product import IntRows, Rows, Runs, multiply, set_run
 from kvferry_kernels.cpu.tape import Tape, rows_of
 from kvferry_kernels.interface import Batch, PagedRows
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import Routine
 from kvferry_kernels.cpu.memory import HUGE_PAGE, Scratch
+from kvferry_kernels.matrices import Format
 
 CODE, TASKS, LENGTH, ARGUMENTS = range(4)
 _HEADER = struct.Struct("3q")
@@ -51,23 +52,26 @@ class Tape:
     def empty(self, *shape: int, dtype: np.dtype[Any] = _FLOAT32) -> Tensor:
         return self._scratch.empty(shape, dtype) if self._scratch else torch.from_numpy(np.empty(shape, dtype))
 
-    def add(self, routine: Routine, tasks: int, *arguments: Any) -> None:
-        """Append a call. A pointer argument is a tensor or None."""
+    def add(self, routine: Routine, tasks: int, *arguments: Any, format: Format | None = None) -> None:
+        """Append a call. A pointer argument is a tensor or None. With a `format`, what is stored is codes."""
         if not tasks:
             return
         values: list[Any] = []
         for argument in arguments:
             values += argument if isinstance(argument, tuple) else (argument,)
+        stored = torch.uint8 if format else self.dtype
+        if routine.first_stored is not None and values[routine.first_stored].dtype is torch.float8_e4m3fn:
+            stored = torch.float8_e4m3fn
         for index, dtype in routine.pointers:
             tensor = values[index]
             if tensor is None:
                 values[index] = 0
                 continue
-            if tensor.dtype is not (dtype or self.dtype):
-                raise TypeError(f"expected a tensor of {dtype or self.dtype}, got one of {tensor.dtype}")
+            if tensor.dtype is not (dtype or stored):
+                raise TypeError(f"expected a tensor of {dtype or stored}, got one of {tensor.dtype}")
             values[index] = address = tensor.data_ptr()
             if address // HUGE_PAGE not in self._scratch_pages:
                 self._kept.append(tensor)
-        header = _HEADER.pack(routine.address(self.dtype), tasks, ARGUMENTS + len(values))
+        header = _HEADER.pack(routine.address(format or stored), tasks, ARGUMENTS + len(values))
         self.words[-len(_END) :] = header + routine.arguments.pack(*values) + _END
         self.most_tasks = max(self.most_tasks, tasks)

@@ -35,7 +35,7 @@ from kvferry_kernels.cpu.intrinsics import (
 from kvferry_kernels.cpu.memory import Arena
 from kvferry_kernels.cpu.tape import ARGUMENTS, CODE, LENGTH, TASKS, Tape
 
-WORKSPACE_FLOATS = 4 << 20  # for each thread; only what is touched takes memory
+WORKSPACE_FLOATS = 8 << 20  # for each thread; only what is touched takes memory
 
 # The board that a team shares. Tasks are numbered from the team's birth, so a stale claim can never succeed.
 _CLAIMED, _FINISHED, _CALL_START, _CALL_END, _CALL, _SLOT, _BOARD_WORDS = range(7)
