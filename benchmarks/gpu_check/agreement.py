@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.kernels import PAGE, SWIGLU, random_cache, random_experts
 from kvferry_kernels.interface import Attend, Batch, Latents, PagedRows, Router
-from tests.kernels import cases, copy_cases, latent_cases
+from tests.kernels import cases, copy_cases, latent_cases, quantized_cases
 
 # Every case runs in the dtype that models are served in. The other dtypes differ only in tiles and rounding.
 _IN_EVERY_DTYPE = (
@@ -32,6 +32,7 @@ _IN_EVERY_DTYPE = (
 
 def run(bench: Bench) -> None:
     _compare_kernels(bench)
+    _compare_quantized(bench)
     _compare_latent(bench)
     _compare_copies(bench)
     with bench.checking("graphs that share memory replay new positions and routings as eager launches do"):
@@ -60,6 +61,20 @@ def _compare_kernels(bench: Bench) -> None:
     for rows in sorted({scale.routed_rows[0], scale.stream_prompt}):
         with bench.checking(f"experts at the model's shape, {rows} rows"):
             cases.check_experts(bench.kernels(), rows, *sizes, SWIGLU, bias=True)
+
+
+def _compare_quantized(bench: Bench) -> None:
+    scale, shape = bench.scale, bench.scale.shape
+    for table, kv_dtype in (
+        (quantized_cases.QUANTIZED_CASES, None),
+        (quantized_cases.FP8_KV_CASES, quantized_cases.FP8),
+    ):
+        for name in list(table)[:: scale.case_stride]:
+            with bench.checking(f"{name} with an FP8 cache" if kv_dtype else name):
+                table[name](bench.kernels(kv_dtype=kv_dtype))
+    for format, rows in list(product(quantized_cases.FORMATS, (1, 40)))[:: scale.case_stride]:
+        with bench.checking(f"a product in {format} whose inputs are split, {rows} rows"):
+            quantized_cases.check_linear(bench.kernels(), format, rows, shape.intermediate, 256, 128, bias=True)
 
 
 def _compare_latent(bench: Bench) -> None:
@@ -92,7 +107,7 @@ def _compare_graphs(bench: Bench) -> None:
     longest = bench.scale.long_prompts[-1] // PAGE * PAGE
     cache, q = random_cache(bench, 4, longest), bench.random(4, shape.heads, shape.head_dim)
     mixture, experts = bench.scale.mixture, random_experts(bench)
-    weight = kernels.pack(torch.randn(mixture.hidden, shape.heads * shape.head_dim) * 0.02)
+    weight = kernels.pack(quantized_cases.random_quantized("int4", (mixture.hidden, shape.heads * shape.head_dim), 128))
     positions, seats = torch.zeros((2, 4), dtype=torch.int32, device=place)
 
     def forward(batch: Batch) -> Tensor:

@@ -41,10 +41,10 @@ class Bench:
         self._failures: list[str] = []
         self._began = time.monotonic()
 
-    def kernels(self, dtype: torch.dtype | None = None) -> Kernels[Any]:
+    def kernels(self, dtype: torch.dtype | None = None, kv_dtype: torch.dtype | None = None) -> Kernels[Any]:
         from kvferry_kernels.triton import TritonKernels  # not before the command has chosen Triton's mode
 
-        return TritonKernels(self.device.place, dtype or self.scale.dtype)
+        return TritonKernels(self.device.place, dtype or self.scale.dtype, kv_dtype=kv_dtype)
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, dtype=dtype or self.scale.dtype, device=self.device.place)

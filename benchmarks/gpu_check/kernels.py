@@ -22,10 +22,10 @@ _SAMPLING = {  # temperature, top_k, top_p, min_p
 }
 
 
-def random_cache(bench: Bench, seats: int, length: int) -> PagedKV:
+def random_cache(bench: Bench, seats: int, length: int, dtype: torch.dtype | None = None) -> PagedKV:
     """One layer's cache, full of noise, with its pages in random order as after long use."""
     shape, pages = bench.scale.shape, -(-length // PAGE)
-    keys, values = bench.random(2, seats * pages, shape.kv_heads * PAGE * shape.head_dim)
+    keys, values = bench.random(2, seats * pages, shape.kv_heads * PAGE * shape.head_dim).to(dtype or bench.scale.dtype)
     table = torch.randperm(seats * pages).view(seats, pages).to(bench.device.place, torch.int32)
     return PagedKV(*bench.kernels().page_views(keys, values, shape.kv_heads, shape.head_dim), table)
 
@@ -45,11 +45,12 @@ def run(bench: Bench) -> None:
     for rows in bench.scale.rows:
         _time_rowwise(bench, rows)
     for rows, context in bench.scale.single_rows:
-        _time_single_rows(bench, rows, context)
+        time_single_rows(bench, rows, context, bench.scale.dtype)
     for start, rows in bench.scale.chunks:
-        _time_chunk(bench, start, rows)
+        time_chunk(bench, start, rows, bench.scale.dtype)
     for rows in bench.scale.routed_rows:
-        _time_experts(bench, rows)
+        _time_routing(bench, rows)
+        time_experts(bench, rows, random_experts(bench), "experts")
     for rows in bench.scale.sampled_rows:
         _time_sampling(bench, rows)
         _time_adjusting(bench, rows)
@@ -74,38 +75,49 @@ def _time_rowwise(bench: Bench, rows: int) -> None:
         bench.report(f"{name}, {rows} rows", seconds, memory.compare(moved, seconds))
 
 
-def _time_single_rows(bench: Bench, rows: int, context: int) -> None:
+def _attention_name(dtype: torch.dtype) -> str:
+    return "FP8 attention" if dtype == torch.float8_e4m3fn else "attention"
+
+
+def time_single_rows(bench: Bench, rows: int, context: int, dtype: torch.dtype) -> None:
     kernels, shape, memory = bench.kernels(), bench.scale.shape, bench.memory
-    read = rows * context * shape.token_bytes
+    read = rows * context * shape.token_bytes * dtype.itemsize // 2
     batch = make_batch([(seat, context - 1, 1) for seat in range(rows)], [], kernels.device)
     q, attend = bench.random(rows, shape.heads, shape.head_dim), Attend(shape.head_dim**-0.5)
     # As in a model, each launch reads another layer's pages, which the card's cache no longer holds.
-    caches = [random_cache(bench, rows, context) for _ in range(-(-bench.scale.sweep_bytes // read))]
+    caches = [random_cache(bench, rows, context, dtype) for _ in range(-(-bench.scale.sweep_bytes // read))]
     seconds = bench.replayed_seconds([partial(kernels.attention, q, cache, batch, attend) for cache in caches])
-    bench.report(f"attention, {rows} single rows at {context} tokens", seconds, memory.compare(read, seconds))
+    name = f"{_attention_name(dtype)}, {rows} single rows at {context} tokens"
+    bench.report(name, seconds, memory.compare(read, seconds))
 
 
-def _time_chunk(bench: Bench, start: int, rows: int) -> None:
+def time_chunk(bench: Bench, start: int, rows: int, dtype: torch.dtype) -> None:
     kernels, shape, arithmetic = bench.kernels(), bench.scale.shape, bench.arithmetic
-    cache, batch = random_cache(bench, 1, start + rows), make_batch([], [(0, start, rows)], kernels.device)
+    cache, batch = random_cache(bench, 1, start + rows, dtype), make_batch([], [(0, start, rows)], kernels.device)
     q, attend = bench.random(rows, shape.heads, shape.head_dim), Attend(shape.head_dim**-0.5)
     seconds = bench.replayed_seconds([partial(kernels.attention, q, cache, batch, attend)])
     remark = arithmetic.compare(shape.attention_flops(start, rows), seconds)
-    bench.report(f"attention, a chunk of {rows} after {start} tokens", seconds, remark)
+    bench.report(f"{_attention_name(dtype)}, a chunk of {rows} after {start} tokens", seconds, remark)
 
 
-def _time_experts(bench: Bench, rows: int) -> None:
+def _time_routing(bench: Bench, rows: int) -> None:
+    shape = bench.scale.mixture
+    route = partial(bench.kernels().route, bench.random(rows, shape.experts), Router(shape.top_k, "softmax"))
+    bench.report(f"routing, {rows} rows", bench.replayed_seconds([route]))
+
+
+def time_experts(bench: Bench, rows: int, experts: Experts[DenseWeight], name: str) -> None:
     """Against both ceilings: few rows are bound by reading the chosen experts, and many by arithmetic."""
     kernels, shape, memory, arithmetic = bench.kernels(), bench.scale.mixture, bench.memory, bench.arithmetic
-    x, experts, weights = bench.random(rows, shape.hidden), random_experts(bench), 3 * shape.hidden * shape.intermediate
+    x, weights = bench.random(rows, shape.hidden), 3 * shape.hidden * shape.intermediate
     route = partial(kernels.route, router=Router(shape.top_k, "softmax"))
     logits = [bench.random(rows, shape.experts) for _ in range(bench.scale.launches)]
-    bench.report(f"routing, {rows} rows", bench.replayed_seconds([partial(route, logits[0])]))
     routings = list(map(route, logits))  # each launch reads other experts, which the card's cache does not hold
     seconds = bench.replayed_seconds([partial(kernels.experts, x, experts, *routing) for routing in routings])
-    read = 2 * weights * sum(len(chosen.unique()) for chosen, _ in routings) / len(routings)
+    expert_bytes = experts.gate_up.matrix[0].nbytes + experts.down.matrix[0].nbytes
+    read = expert_bytes * sum(len(chosen.unique()) for chosen, _ in routings) / len(routings)
     remark = f"{memory.compare(read, seconds)};{arithmetic.compare(2 * weights * rows * shape.top_k, seconds)}"
-    bench.report(f"experts, {rows} rows", seconds, remark)
+    bench.report(f"{name}, {rows} rows", seconds, remark)
 
 
 def _time_sampling(bench: Bench, rows: int) -> None:

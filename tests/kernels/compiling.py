@@ -34,6 +34,7 @@ from kvferry_kernels.interface import (
     Router,
     SamplingRows,
 )
+from kvferry_kernels.matrices import Quantized
 from kvferry_kernels.triton import TritonKernels
 from kvferry_kernels.triton.card import Card
 from tests.kernels.cases import make_batch
@@ -42,6 +43,7 @@ META = torch.device("meta")
 TARGETS = {  # with the KiB of shared memory that one program may use
     "sm_90": (GPUTarget("cuda", 90, 32), 227),
     "sm_89": (GPUTarget("cuda", 89, 32), 99),
+    "sm_80": (GPUTarget("cuda", 80, 32), 163),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
 }
 
@@ -126,7 +128,7 @@ def launch_scoring(kernels, batch, vocabulary):
 
 
 def attention_inputs(kernels, batch, heads, kv_heads, head_dim, page_size):
-    arena = empty(100_000, 2, kv_heads * page_size * head_dim, dtype=kernels.dtype)
+    arena = empty(100_000, 2, kv_heads * page_size * head_dim, dtype=kernels.kv_dtype)
     table = empty(256, 131072 // page_size, dtype=torch.int32)
     qkv = empty(len(batch.seats), heads + 2 * kv_heads, head_dim, dtype=kernels.dtype)
     cache = PagedKV(*kernels.page_views(arena[:, 0], arena[:, 1], kv_heads, head_dim), table)
@@ -146,11 +148,27 @@ def launch_attention(kernels, batch, heads, kv_heads, head_dim, page_size=16, wi
     kernels.attention(q, cache, batch, Attend(0.1, window, chunk, empty(heads) if sinks else None))
 
 
+def quantized(shape, format, group):
+    *outputs, inputs = shape
+    group, dtype = group or inputs, {"int8": torch.int8, "fp8": torch.float8_e4m3fn}.get(format, torch.uint8)
+    codes = empty(*outputs, inputs // 2 if dtype == torch.uint8 else inputs, dtype=dtype)
+    scales = empty(*outputs, -(-inputs // group), dtype=torch.uint8 if format == "fp4" else torch.float32)
+    return Quantized(format, codes, scales, group, scales.to(torch.uint8) if format == "int4" else None)
+
+
+def launch_linear(kernels, batch, inputs, outputs, coding, bias=False):
+    """`coding` is a format and a group, which is 0 for all the columns."""
+    weight = kernels.pack(quantized((outputs, inputs), *coding), empty(outputs) if bias else None)
+    kernels.linear(kernels.embed(batch.seats, weight), weight)
+
+
 def launch_experts(
-    kernels, batch, hidden, inner, count, top_k, activation="silu", *, bias=False, scaled=False, on_input=False
-):
+    kernels, batch, hidden, inner, count, top_k, activation="silu", *, bias=False, scaled=False, on_input=False,
+    coding=None,
+):  # fmt: skip
     def stack(outputs, inputs):
-        return kernels.pack(empty(count, outputs, inputs), empty(count, outputs) if bias else None)
+        matrices = quantized((count, outputs, inputs), *coding) if coding else empty(count, outputs, inputs)
+        return kernels.pack(matrices, empty(count, outputs) if bias else None)
 
     experts = Experts(stack(2 * inner, hidden), stack(hidden, inner), activation, on_input)
     router = Router(top_k, "sigmoid" if on_input else "softmax", empty(count) if scaled else None)
@@ -159,7 +177,8 @@ def launch_experts(
 
 
 def paged_rows(kernels, size):
-    return PagedRows(kernels.row_view(empty(100_000, 16 * size, dtype=kernels.dtype), size), ints(256, 163840 // 16))
+    buffer = empty(100_000, 16 * size, dtype=kernels.kv_dtype)
+    return PagedRows(kernels.row_view(buffer, size), ints(256, 163840 // 16))
 
 
 def launch_latent(kernels, batch, heads, latent, rotary, top_k=0):
@@ -182,9 +201,10 @@ def launch_grouped_routing(kernels, batch, hidden, count, top_k, groups, top_gro
     kernels.route(kernels.wide_linear(x, weight), router)
 
 
-def compile_part(target, part, sizes, *, dtype=torch.bfloat16, single_rows=8, chunks=(500,), **options):
+def compile_part(target, part, sizes, *, dtype=torch.bfloat16, kv_dtype=None, single_rows=8, chunks=(500,), **options):
     """What `launch_<part>` launches on a new backend, for a step of single rows and chunks."""
-    kernels = TritonKernels(META, dtype, Card(132, TARGETS[target][1]))
+    card = Card(132, TARGETS[target][1], converts_fp8=target in ("sm_90", "sm_89"))
+    kernels = TritonKernels(META, dtype, card, kv_dtype=kv_dtype)
     batch = make_batch([(0, 0, single_rows)], [(1, 0, rows) for rows in chunks], META)
     with compiling(target) as launched:
         globals()[f"launch_{part}"](kernels, batch, *sizes, **options)

@@ -8,7 +8,7 @@ import torch
 from kvferry_kernels.interface import ClampedSwiglu
 
 # A kernel that needs more still compiles, and fails only when it is launched.
-SHARED_KIB = {"sm_90": 227, "sm_89": 99, "gfx942": 64}
+SHARED_KIB = {"sm_90": 227, "sm_89": 99, "sm_80": 163, "gfx942": 64}
 NVIDIA_REGISTERS = 65536
 
 
@@ -50,7 +50,10 @@ PARTS = {
     "gemma-4-26B-A4B experts": part("experts", 2816, 704, 128, 8, "gelu_tanh", scaled=True),
 }
 EXPERTS = PARTS["gpt-oss-20b experts"]
-EVERY_KERNEL = [*LLAMA_8B.values(), EXPERTS, *DEEPSEEK.values()]
+AWQ = part("linear", 4096, 6144, ("int4", 128))
+MXFP4_EXPERTS = EXPERTS | {"coding": ("fp4", 32)}
+FP8_KV = {"kv_dtype": torch.float8_e4m3fn}
+EVERY_KERNEL = [*LLAMA_8B.values(), EXPERTS, *DEEPSEEK.values(), AWQ]
 WITH_SMALLER_TILES = [
     "DeepSeek-V3.2 sparse attention",
     "Llama-3.1-8B attention",
@@ -123,6 +126,24 @@ def test_latent_attention_and_its_indexer_use_tensor_cores_and_load_ahead(compil
     launched = compiled(compiler, "sm_90", *DEEPSEEK.values())
     slow = {k.name for k in launched if "wgmma.mma" not in k.assembly or "cp.async.cg.shared.global" not in k.assembly}
     assert {kernel.name for kernel in launched} - slow == names
+
+
+@pytest.mark.parametrize("sizes", [AWQ, MXFP4_EXPERTS], ids=["int4 linear", "fp4 experts"])
+def test_quantized_products_fit_an_h100_use_tensor_cores_and_load_ahead(compiler, sizes):
+    products = [k for k in compiled(compiler, "sm_90", sizes) if k.name in ("coded_linear_kernel", "product_kernel")]
+    assert products
+    for kernel in products:
+        assert_fits(kernel, "sm_90")
+        assert "wgmma.mma" in kernel.assembly
+        assert "cp.async" in kernel.assembly
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942"])
+def test_an_fp8_cache_fits_and_only_a_card_that_has_fp8_converts_it(compiler, target):
+    for kernel in compiled(compiler, target, LLAMA_8B["attention"], DEEPSEEK["sparse attention"], chunks=(), **FP8_KV):
+        assert_fits(kernel, target)
+        converts = target == "sm_90" and kernel.name != "merge_splits_kernel"
+        assert bool(re.search(r"cvt\S*(e4m3|fp8)", kernel.assembly)) == converts, kernel.name
 
 
 def test_rotations_avoid_the_fast_sine_which_is_wrong_at_large_angles(compiler):

@@ -1,6 +1,6 @@
 """The Triton kernels under the interpreter, whose bfloat16 arithmetic is wrong: float16 stands in for it."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from unittest.mock import patch
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from tests.kernels.cases import CASES, CPU, HUGE_CACHE, Step, check_attention, seeded
 from tests.kernels.latent_cases import LatentStep, check_latent_attention, check_select
 from tests.kernels.logit_cases import EVERY_WAY, sampling_rows
+from tests.kernels.quantized_cases import FP8, FP8_KV_CASES, QUANTIZED_CASES, check_linear, random_quantized
 
 # float32 has tiles of its own for attention and experts, and a tolerance that shows one key too many among hundreds.
 IN_FLOAT32 = [
@@ -20,26 +21,27 @@ IN_FLOAT32 = [
     *("experts_odd_sizes_with_biases", "experts_shares_on_the_input"),
     *(f"sample_{name}" for name in ("every_way", "at_the_limits", "keeps_exactly_the_right_tokens", "negative_logits")),
     "score_ties",
+    *("linear_int4_short_last_group", "linear_fp8_one_row", "experts_fp4_one_row", "embed_int8"),
 ]
 
 
-def triton_kernels(dtype, processors=1, shared_kib=227):
+def triton_kernels(dtype, processors=1, shared_kib=227, kv_dtype=None):
     from kvferry_kernels.triton import TritonKernels
     from kvferry_kernels.triton.card import Card
 
     np.seterr(all="ignore")  # the interpreter's NumPy would warn of every infinity
-    return TritonKernels(CPU, dtype, Card(processors, shared_kib))
+    return TritonKernels(CPU, dtype, Card(processors, shared_kib), kv_dtype=kv_dtype)
 
 
 def run_case(name, dtype, **card):
-    CASES[name](triton_kernels(dtype, **card))
+    (CASES | QUANTIZED_CASES)[name](triton_kernels(dtype, **card))
 
 
 def run_step(step, **card):
     seeded(check_attention, step)(triton_kernels(torch.float16, **card))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | QUANTIZED_CASES)
 def test_matches_the_reference_in_float16(interpreter, name):
     interpreter(run_case, name, torch.float16)
 
@@ -54,6 +56,37 @@ def test_the_tiles_of_smaller_cards_match_the_reference(interpreter, shared_kib)
     interpreter(run_case, "experts_many_rows", torch.float16, shared_kib=shared_kib)
     step = Step(singles=((40, 1),), chunks=((5, 36),), heads=2, kv_heads=1, head_dim=256, window=33)
     interpreter(run_step, step, shared_kib=shared_kib)
+
+
+def run_fp8_case(name, dtype):
+    FP8_KV_CASES[name](triton_kernels(dtype, kv_dtype=FP8))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, torch.float16) for name in FP8_KV_CASES), ("store_rows", torch.float32)]
+)
+def test_an_fp8_cache_matches_the_reference(interpreter, name, dtype):
+    interpreter(run_fp8_case, name, dtype)
+
+
+def run_split_product(*arguments):
+    seeded(check_linear, *arguments, bias=True)(triton_kernels(torch.float16, processors=132))
+
+
+@pytest.mark.parametrize(("format", "rows", "group"), [("int4", 3, 128), ("fp8", 40, None), ("fp4", 70, 96)])
+def test_inputs_split_as_on_a_large_card_sum_to_the_same_product(interpreter, format, rows, group):
+    interpreter(run_split_product, format, rows, 1610, 70, group)
+
+
+def packed_bytes():
+    matrix = random_quantized("int4", (64, 256), 128)
+    weight = triton_kernels(torch.float16).pack(matrix)
+    parts = [getattr(weight, field.name) for field in fields(weight)]
+    return sum(part.untyped_storage().nbytes() for part in parts if isinstance(part, torch.Tensor))
+
+
+def test_a_quantized_matrix_stays_as_small_as_it_is(interpreter):
+    assert interpreter(packed_bytes) == 64 * (128 + 2 * 4 + 2)
 
 
 def group(pairs, count):

@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvferry_kernels.interface import Attend, Batch, PagedKV
+from kvferry_kernels.triton import fp8
 from kvferry_kernels.triton.card import Card
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -30,7 +31,7 @@ class Tiles(NamedTuple):
     stages: int  # a key's address comes from a load itself, so Triton spends two stages on each tile in flight
 
 
-# For 16-bit KV, by padded head size and then by the card's shared memory. They were chosen to fit, not by timing.
+# For 16-bit queries, by padded head size and then by the card's shared memory. They were chosen to fit, not by timing.
 _CHUNK_TILES = {
     64: {99: Tiles(128, 64, 8, 5), 0: Tiles(128, 64, 8, 2)},
     128: {227: Tiles(128, 64, 8, 5), 99: Tiles(128, 32, 8, 5), 0: Tiles(128, 32, 8, 2)},
@@ -73,12 +74,13 @@ def _absorb(
     offset = (block * block_stride + position % PAGE * DIM)[:, None] + column
     mask = readable[:, None] & (column < DIM)
 
-    scores = tl.dot(query, tl.trans(tl.load(keys + offset, mask, 0.0)), input_precision="ieee") * scale
+    key = fp8.widened(tl.load(keys + offset, mask, 0.0), query.dtype)
+    scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
     if EDGE:
         scores = tl.where((position[None, :] >= first) & (position[None, :] <= last), scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    value = tl.load(values + offset, mask, 0.0)
+    value = fp8.widened(tl.load(values + offset, mask, 0.0), query.dtype)
     weighted = tl.dot(shares.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
     return weighted, new_peak, total * decay + tl.sum(shares, 1)
 
@@ -275,7 +277,8 @@ def _launch_options(
     exact = Tiles(16, 16, max(4, width // 64), 1)
     chosen = exact if q.dtype == torch.float32 else card.best(tiles[max(width, min(tiles))])
     return dict(  # noqa: C408
-        q=q, keys=cache.keys, values=cache.values, table=cache.table, positions=batch.positions, seats=batch.seats,
+        q=q, keys=fp8.for_loading(cache.keys, card), values=fp8.for_loading(cache.values, card),
+        table=cache.table, positions=batch.positions, seats=batch.seats,
         q_stride=q.stride(0), block_stride=cache.keys.stride(0), table_stride=cache.table.stride(0),
         scale=attend.scale * LOG2_E.value,
         KV_HEADS=kv_heads, GROUP=q.shape[1] // kv_heads, DIM=head_dim, PAGE=page_size,

@@ -1,4 +1,4 @@
-"""Binds the Triton kernels to the interface. Plain products and row lookups stay with PyTorch, as in the reference."""
+"""Binds the Triton kernels to the interface. Plain products and lookups stay with PyTorch, as in the reference."""
 
 from __future__ import annotations
 
@@ -21,8 +21,19 @@ from kvferry_kernels.interface import (
     Router,
     SamplingRows,
 )
+from kvferry_kernels.matrices import Matrix, Quantized
 from kvferry_kernels.reference import DenseWeight, ReferenceKernels
-from kvferry_kernels.triton import attention, elementwise, latent, products, rowwise, sampling, scoring, selection
+from kvferry_kernels.triton import (
+    attention,
+    elementwise,
+    latent,
+    products,
+    quantized,
+    rowwise,
+    sampling,
+    scoring,
+    selection,
+)
 from kvferry_kernels.triton.card import Card
 from kvferry_kernels.triton.experts import mix, route
 from kvferry_kernels.triton.graphs import GraphPool
@@ -38,7 +49,18 @@ class TritonKernels(ReferenceKernels):
         super().__init__(device, dtype, kv_dtype=kv_dtype)
         self._graphs = GraphPool(device) if device.type == "cuda" else None
         self._card = card or Card.of(device)
-        self._mixed: set[int] = set()  # the addresses of the experts that have run
+        self._used: set[int] = set()  # the addresses of the weights that have compiled their kernels
+
+    def _first_use(self, weight: DenseWeight) -> bool:
+        address = weight.matrix.data_ptr()
+        first = address not in self._used
+        self._used.add(address)
+        return first
+
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> DenseWeight:
+        if isinstance(weight, Quantized):
+            return quantized.pack(weight, bias, self.device, self.dtype, self._card)
+        return super().pack(weight, bias)
 
     def page_views(self, keys: Tensor, values: Tensor, kv_heads: int, head_dim: int) -> tuple[Tensor, Tensor]:
         if keys.stride() != values.stride() or keys.stride(1) != 1:
@@ -46,6 +68,16 @@ class TritonKernels(ReferenceKernels):
                 f"keys and values need contiguous pages at one stride, not {keys.stride()} and {values.stride()}"
             )
         return super().page_views(keys, values, kv_heads, head_dim)
+
+    def embed(self, tokens: Tensor, weight: DenseWeight) -> Tensor:
+        if isinstance(weight, quantized.CodedWeight):
+            return quantized.embed(tokens, weight, self.dtype)
+        return super().embed(tokens, weight)
+
+    def linear(self, x: Tensor, weight: DenseWeight) -> Tensor:
+        if isinstance(weight, quantized.CodedWeight):
+            return quantized.linear(x, weight, self._card, first=self._first_use(weight))
+        return super().linear(x, weight)
 
     def wide_linear(self, x: Tensor, weight: DenseWeight) -> Tensor:
         return products.wide_linear(x, weight)
@@ -100,10 +132,7 @@ class TritonKernels(ReferenceKernels):
         return route(logits, router)
 
     def experts(self, x: Tensor, experts: Experts[DenseWeight], chosen: Tensor, shares: Tensor) -> Tensor:
-        address = experts.down.matrix.data_ptr()
-        out = mix(x, experts, chosen, shares, self._card, first=address not in self._mixed)
-        self._mixed.add(address)
-        return out
+        return mix(x, experts, chosen, shares, self._card, first=self._first_use(experts.down))
 
     def put_rows(self, x: Tensor, out: Tensor, places: Tensor) -> None:
         put_rows(x, out, places)

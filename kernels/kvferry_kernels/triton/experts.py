@@ -6,7 +6,7 @@ what was chosen, so one graph suits every routing. Nothing is summed with atomic
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -15,26 +15,20 @@ from torch import Tensor
 
 from kvferry_kernels.interface import Experts, Router
 from kvferry_kernels.reference import DenseWeight
+from kvferry_kernels.triton import quantized
 from kvferry_kernels.triton.card import Card
 from kvferry_kernels.triton.elementwise import apply_gate, gate_constants, launch_over, tile_of
+from kvferry_kernels.triton.quantized import FOR_FLOAT32, CodedWeight, Tiles, coded_product
 
 _ROUTED_LOGITS = 512  # by one program
 _SCANNED_PAIRS = 2048  # at a time
+_FEW_PAIRS = 16  # for each expert, on average
 
-
-class Tiles(NamedTuple):
-    pairs: int
-    outputs: int  # of the gate and of `up`, each
-    inputs: int
-    warps: int
-    stages: int
-
-
+# For plain weights, with `outputs` of the gate and as many of `up`.
 # With few pairs for each expert the time goes in reading weights, and narrow tiles spread even one row over every
 # processor. With many it goes in arithmetic. Both were chosen to compile without spilling registers, not by timing.
 _FOR_FEW_PAIRS = {99: Tiles(16, 32, 128, 4, 4), 0: Tiles(16, 32, 128, 4, 2)}
 _FOR_MANY_PAIRS = {227: Tiles(128, 128, 64, 8, 4), 99: Tiles(128, 64, 64, 8, 3), 0: Tiles(128, 64, 64, 8, 2)}
-_FOR_FLOAT32 = Tiles(16, 32, 32, 4, 2)  # exact products do not run on tensor cores
 
 
 @triton.jit
@@ -157,10 +151,10 @@ def _affine(total: tl.tensor, share: tl.tensor, bias: tl.tensor, offset: tl.tens
 @triton.jit
 def product_kernel(
     out: tl.tensor, x: tl.tensor, matrices: tl.tensor, bias: tl.tensor, input_shares: tl.tensor, order: tl.tensor,
-    counts: tl.tensor, x_stride: tl.tensor,
+    counts: tl.tensor, x_stride: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, HEIGHT: tl.constexpr, DEPTH: tl.constexpr,
     PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATE: tl.constexpr, ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
+    LIMIT: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply by each pair's `[HEIGHT, DEPTH]` matrix.
 
@@ -170,20 +164,32 @@ def product_kernel(
     if start >= end:
         return
     place = (start + tl.arange(0, PAIRS))[:, None].to(tl.int64)
-    output, depth = (tile * OUTPUTS + tl.arange(0, OUTPUTS))[None, :], tl.arange(0, INPUTS)
+    output = (tile * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
     real, inside = place < end, output < HEIGHT
     pair = tl.load(order + place, real, 0).to(tl.int64)
     origin = expert * (HEIGHT if GATE is None else 2 * HEIGHT)
-    x += (place if GATE is None else pair // TOP_K) * x_stride + depth[None, :]
-    matrices += origin * DEPTH + (output * DEPTH + depth[:, None])
+    x += (place if GATE is None else pair // TOP_K) * x_stride
 
-    total, up = tl.zeros([PAIRS, OUTPUTS], tl.float32), tl.zeros([PAIRS, OUTPUTS], tl.float32)
-    for done in range(0, DEPTH, INPUTS):
-        left = tl.full([INPUTS], True, tl.int1) if DEPTH % INPUTS == 0 else depth < DEPTH - done
-        given, mask = tl.load(x + done, real & left[None, :], 0.0), inside & left[:, None]
-        total = tl.dot(given, tl.load(matrices + done, mask, 0.0), total, input_precision="ieee")
+    if FORMAT is None:
+        depth = tl.arange(0, INPUTS)
+        x += depth[None, :]
+        matrices += origin * DEPTH + (output * DEPTH + depth[:, None])
+        total, up = tl.zeros([PAIRS, OUTPUTS], tl.float32), tl.zeros([PAIRS, OUTPUTS], tl.float32)
+        for done in range(0, DEPTH, INPUTS):
+            left = tl.full([INPUTS], True, tl.int1) if DEPTH % INPUTS == 0 else depth < DEPTH - done
+            given, mask = tl.load(x + done, real & left[None, :], 0.0), inside & left[:, None]
+            total = tl.dot(given, tl.load(matrices + done, mask, 0.0), total, input_precision="ieee")
+            if GATE is not None:
+                up = tl.dot(given, tl.load(matrices + (HEIGHT * DEPTH + done), mask, 0.0), up, input_precision="ieee")
+    else:
+        # The outputs of the gate and of `up` alternate in one tile.
+        parts: tl.constexpr = 1 if GATE is None else 2
+        lane = tl.arange(0, parts * OUTPUTS)
+        read = origin + (tl.minimum(tile * OUTPUTS + lane // parts, HEIGHT - 1) + lane % parts * HEIGHT)
+        steps: tl.constexpr = (DEPTH + INPUTS - 1) // INPUTS
+        total = coded_product(x, real, matrices, scales, zeros, read, 0, steps, FORMAT, DEPTH, GROUP, RUN, INPUTS)
         if GATE is not None:
-            up = tl.dot(given, tl.load(matrices + (HEIGHT * DEPTH + done), mask, 0.0), up, input_precision="ieee")
+            total, up = tl.split(tl.reshape(total, PAIRS, OUTPUTS, 2))
 
     share = None if input_shares is None else tl.load(input_shares + pair)
     total = _affine(total, share, bias, origin + output, inside)
@@ -207,32 +213,45 @@ def sum_pairs_kernel(
     tl.store(out + row * SIZE + column, total, mask)
 
 
+def _product_options(weight: DenseWeight, x: Tensor, card: Card, *, few: bool, gated: bool) -> dict[str, Any]:
+    """The arguments of `product_kernel` that follow from how a weight is stored."""
+    exact = x.dtype == torch.float32
+    if isinstance(weight, CodedWeight):
+        tiles = FOR_FLOAT32 if exact else card.best(quantized.FOR_FEW_ROWS if few else quantized.FOR_MANY_ROWS)
+        options = weight.arguments(tiles.inputs) | {"OUTPUTS": tiles.outputs // 2 if gated else tiles.outputs}
+    else:
+        tiles = FOR_FLOAT32 if exact else card.best(_FOR_FEW_PAIRS if few else _FOR_MANY_PAIRS)
+        options = dict.fromkeys(("scales", "zeros", "FORMAT", "GROUP", "RUN"))
+        options |= {"matrices": weight.matrix, "DEPTH": x.shape[1], "INPUTS": tiles.inputs, "OUTPUTS": tiles.outputs}
+    return options | {"PAIRS": tiles.rows, "num_warps": tiles.warps, "num_stages": tiles.stages}
+
+
 def mix(x: Tensor, experts: Experts[DenseWeight], chosen: Tensor, shares: Tensor, card: Card, *, first: bool) -> Tensor:
     """The `first` call for some experts also compiles the tiles that it does not need, so that no later step waits."""
-    (rows, top_k), (count, hidden, inner) = chosen.shape, experts.down.matrix.shape
-    pairs, shares = rows * top_k, shares.contiguous()
+    (rows, top_k), (count, hidden, _) = chosen.shape, experts.down.matrix.shape
+    pairs, inner, shares = rows * top_k, experts.gate_up.matrix.shape[1] // 2, shares.contiguous()
     order, counts = chosen.new_empty(pairs), chosen.new_empty(count)
     group_kernel[(count,)](order, counts, chosen.contiguous(), pairs, WIDTH=_SCANNED_PAIRS, num_warps=8)
 
     input_shares, output_shares = (shares, None) if experts.shares_scale_input else (None, shares)
     gated, results = x.new_empty((pairs, inner)), x.new_empty((pairs, hidden))
 
-    def multiply(tiles: Tiles, most_tiles: int) -> None:
-        for out, given, weight, scales, activation in (
+    def multiply(pairs: int, *, few: bool) -> None:
+        busy = min(count, pairs)  # there are most tiles if so many experts each leave one pair over for a tile
+        for out, given, weight, scaling, activation in (
             (gated, x, experts.gate_up, input_shares, experts.activation),
             (results, gated, experts.down, None, None),
         ):
-            product_kernel[(most_tiles * triton.cdiv(out.shape[1], tiles.outputs),)](
-                out, given, weight.matrix, weight.bias, scales, order, counts, given.stride(0),
-                EXPERTS=count, LANES=triton.next_power_of_2(count), TOP_K=top_k, HEIGHT=out.shape[1],
-                DEPTH=given.shape[1], PAIRS=tiles.pairs, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs,
-                num_warps=tiles.warps, num_stages=tiles.stages, **gate_constants(activation),
+            options = _product_options(weight, given, card, few=few, gated=activation is not None)
+            most_tiles = busy + (pairs - busy) // options["PAIRS"]
+            product_kernel[(most_tiles * triton.cdiv(out.shape[1], options["OUTPUTS"]),)](
+                out, given, bias=weight.bias, input_shares=scaling, order=order, counts=counts,
+                x_stride=given.stride(0), EXPERTS=count, LANES=triton.next_power_of_2(count), TOP_K=top_k,
+                HEIGHT=out.shape[1], **options, **gate_constants(activation),
             )  # fmt: skip
 
-    few, many = (_FOR_FLOAT32 if x.dtype == torch.float32 else card.best(t) for t in (_FOR_FEW_PAIRS, _FOR_MANY_PAIRS))
-    tiles, unused = (few, many) if pairs <= count * few.pairs else (many, few)
+    few = pairs <= count * _FEW_PAIRS
     if first:
-        multiply(unused, 0)
-    busy = min(count, pairs)  # there are most tiles if so many experts each leave one pair over for a tile of its own
-    multiply(tiles, busy + (pairs - busy) // tiles.pairs)
+        multiply(0, few=not few)
+    multiply(pairs, few=few)
     return launch_over(sum_pairs_kernel, x.new_empty(x.shape), results, output_shares, TOP_K=top_k)

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvferry_kernels.interface import Batch, Latents
+from kvferry_kernels.triton import fp8
 from kvferry_kernels.triton.attention import LOG2_E, MOST_SPLITS, NO_SCORE, Tiles, find_tile, merge_splits, split_row
 from kvferry_kernels.triton.card import Card
 from kvferry_kernels.triton.rows import load_rows, product_width
@@ -25,6 +26,7 @@ _LARGEST_LATENT, _LARGEST_ROTARY = 512, 64
 
 # By the card's shared memory. They were chosen to fit, not by timing.
 _TILES = {227: Tiles(32, 64, 8, 4), 99: Tiles(32, 32, 8, 2), 0: Tiles(16, 32, 4, 1)}
+_FP8_TILES = {99: Tiles(32, 16, 8, 4), 0: Tiles(16, 32, 4, 1)}  # widening passes a whole tile through registers
 _FOR_FLOAT32 = Tiles(16, 16, 8, 1)  # exact products do not run on tensor cores
 
 
@@ -47,16 +49,20 @@ def _attend(
     """
     weighted = tl.zeros(query.shape, tl.float32)
     peak, total = tl.full([query.shape[1]], NO_SCORE, tl.float32), tl.zeros([query.shape[1]], tl.float32)
+    # With FP8, a loop that asks for its own stages needs a third fewer registers.
+    stages: tl.constexpr = None if latents.dtype.element_ty == query.dtype else 4
     # With the largest tiles, what Triton would hoist out of the loop does not fit in registers.
-    for start in tl.range(low, high, KEYS, disable_licm=KEYS >= 64):
+    for start in tl.range(low, high, KEYS, num_stages=stages, disable_licm=KEYS >= 64):
         position = start + tl.arange(0, KEYS)
         readable = position < high
         if listed is not None:
             position = tl.load(listed + position, readable, -1)
             readable = position >= 0
         block = tl.load(pages + position // PAGE, readable, 0)
-        latent = load_rows(latents, latent_stride, block, position, readable, LATENT, query.shape[0], PAGE)
-        rotary = load_rows(rotaries, rotary_stride, block, position, readable, ROTARY, rotary_query.shape[0], PAGE)
+        latent = load_rows(latents, latent_stride, block, position, readable, LATENT, query.shape[0], PAGE, query.dtype)
+        rotary = load_rows(
+            rotaries, rotary_stride, block, position, readable, ROTARY, rotary_query.shape[0], PAGE, query.dtype
+        )
 
         scores = tl.dot(latent, query, tl.dot(rotary, rotary_query, input_precision="ieee"), input_precision="ieee")
         scores = tl.where(readable[:, None] & (position[:, None] <= last), scores * scale, float("-inf"))
@@ -177,8 +183,9 @@ def latent_attention(
             f"latents of size {size} with {rotary} rotary elements are not supported; "
             f"the largest are {_LARGEST_LATENT} with {_LARGEST_ROTARY}"
         )
-    out, latents, rotaries, table = q.new_empty(q.shape), cache.latent.rows, cache.rotary.rows, cache.latent.table
-    tiles = _FOR_FLOAT32 if q.dtype == torch.float32 else card.best(_TILES)
+    out, table = q.new_empty(q.shape), cache.latent.table
+    latents, rotaries = (fp8.for_loading(part.rows, card) for part in (cache.latent, cache.rotary))
+    tiles = _FOR_FLOAT32 if q.dtype == torch.float32 else card.best(_TILES if latents.dtype == q.dtype else _FP8_TILES)
     options = dict(  # noqa: C408
         out=out, q=q, q_rotary=q_rotary, latents=latents, rotaries=rotaries, table=table, positions=batch.positions,
         seats=batch.seats, q_stride=q.stride(0), q_rotary_stride=q_rotary.stride(0), latent_stride=latents.stride(0),

@@ -7,18 +7,19 @@ import triton.language as tl
 from torch import Tensor
 
 from kvferry_kernels.interface import Batch, PagedRows
+from kvferry_kernels.triton import fp8
 from kvferry_kernels.triton.elementwise import launch_over, tile_of
 
 
 @triton.jit
 def load_rows(
     rows: tl.tensor, block_stride: tl.tensor, block: tl.tensor, position: tl.tensor, readable: tl.tensor,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`[positions, WIDTH]` from `PagedRows`, with zeros for whatever is not `readable`."""
     column = tl.arange(0, WIDTH)[None, :]
     offset = block.to(tl.int64) * block_stride + position % PAGE * SIZE
-    return tl.load(rows + offset[:, None] + column, readable[:, None] & (column < SIZE), 0.0)
+    return fp8.widened(tl.load(rows + offset[:, None] + column, readable[:, None] & (column < SIZE), 0.0), DTYPE)
 
 
 def product_width(size: int) -> int:
@@ -36,12 +37,12 @@ def store_rows_kernel(
     seat, position = tl.load(seats + row, row < rows, -1), tl.load(positions + row, row < rows, 0)
     block = tl.load(table + seat * table_stride + position // PAGE, seat >= 0, 0).to(tl.int64)
     to = cache + block * block_stride + position % PAGE * SIZE + column
-    tl.store(to, tl.load(x + row * x_stride + column, mask), mask & (seat >= 0))
+    fp8.store(to, tl.load(x + row * x_stride + column, mask), mask & (seat >= 0))
 
 
 def store_rows(x: Tensor, cache: PagedRows, batch: Batch) -> None:
     launch_over(
-        store_rows_kernel, x, cache.rows, cache.table, batch.positions, batch.seats,
+        store_rows_kernel, x, fp8.for_storing(cache.rows), cache.table, batch.positions, batch.seats,
         x.stride(0), cache.rows.stride(0), cache.table.stride(0), PAGE=cache.rows.shape[1],
     )  # fmt: skip
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvferry_kernels.interface import Batch, PagedKV, Rope
+from kvferry_kernels.triton import fp8
 
 _TILE = 2048
 
@@ -117,8 +118,8 @@ def _rotate(
     angle = cos_sin + row * (2 * HALF) + tl.arange(0, WIDTH)[None, :]
     cos, sin = tl.load(angle, mask), tl.load(angle + HALF, mask)
     first, second = tl.load(source, mask).to(tl.float32), tl.load(source + HALF, mask).to(tl.float32)
-    tl.store(to, first * cos - second * sin, mask)
-    tl.store(to + HALF, second * cos + first * sin, mask)
+    fp8.store(to, first * cos - second * sin, mask)
+    fp8.store(to + HALF, second * cos + first * sin, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -165,15 +166,15 @@ def rope_and_store_kernel(
         value = v + row * v_stride + offset
         first, second = tl.load(value, mask), tl.load(value + HALF, mask)
         _rotate(keys + slot, k + row * k_stride + offset, cos_sin, row, mask, HALF, WIDTH)
-        tl.store(values + slot, first, mask)
-        tl.store(values + slot + HALF, second, mask)
+        fp8.store(values + slot, first, mask)
+        fp8.store(values + slot + HALF, second, mask)
 
 
 def rope_and_store(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: PagedKV, batch: Batch) -> None:
     (rows, heads, _), (_, kv_heads, page_size, _), tile = q.shape, cache.keys.shape, _rotated_tile(q, cos_sin)
     vectors = tile["VECTORS"]
     rope_and_store_kernel[(triton.cdiv(rows * heads, vectors) + triton.cdiv(rows * kv_heads, vectors),)](
-        q, k, v, cache.keys, cache.values, cos_sin, batch.positions, batch.seats, cache.table,
-        q.stride(0), k.stride(0), v.stride(0), cache.keys.stride(0), cache.table.stride(0), rows,
+        q, k, v, fp8.for_storing(cache.keys), fp8.for_storing(cache.values), cos_sin, batch.positions, batch.seats,
+        cache.table, q.stride(0), k.stride(0), v.stride(0), cache.keys.stride(0), cache.table.stride(0), rows,
         KV_HEADS=kv_heads, PAGE=page_size, **tile,
     )  # fmt: skip

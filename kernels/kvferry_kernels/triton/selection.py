@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvferry_kernels.interface import Batch, PagedRows
+from kvferry_kernels.triton import fp8
 from kvferry_kernels.triton.card import Card
 from kvferry_kernels.triton.rows import load_rows, product_width
 
@@ -69,7 +70,7 @@ def index_scores_kernel(
         for start in range(low, high, KEYS):
             position = start + tl.arange(0, KEYS)
             block = tl.load(table + seat * table_stride + position // PAGE, position < high, 0)
-            key = load_rows(keys, block_stride, block, position, position < high, SIZE, WIDTH, PAGE)
+            key = load_rows(keys, block_stride, block, position, position < high, SIZE, WIDTH, PAGE, query.dtype)
             votes = tl.maximum(tl.dot(key, query, input_precision="ieee"), 0.0) * weight
             score = tl.sum(tl.reshape(votes, KEYS, ROWS, LANES), 2)
             tl.store(scores + position[:, None], score, position[:, None] < seen[None, :])
@@ -141,7 +142,7 @@ def select(q: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch, top_k
             programs = triton.cdiv(end - first, together)
             splits = min(max(8, 8 * card.processors // programs), triton.cdiv(reach, _LEAST_SPAN.value))
             index_scores_kernel[(programs, splits)](
-                scores, q, head_weights, keys.rows, keys.table, batch.positions, batch.seats,
+                scores, q, head_weights, fp8.for_loading(keys.rows, card), keys.table, batch.positions, batch.seats,
                 reach, q.stride(0), head_weights.stride(0), keys.rows.stride(0), keys.table.stride(0), first, end,
                 HEADS=heads, LANES=lanes, SIZE=size, WIDTH=product_width(size), PAGE=page_size, TOP_K=top_k,
                 ROWS=together, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
