@@ -30,7 +30,8 @@ from kvferry.plan import LOOPBACK, Member, ServeSettings, new_secret, plan_gatew
 from kvferry.supervisor import POLL_SECONDS, Post, Supervisor
 from kvferry_gateway.listening import api_keys
 from kvferry_protocol.errors import SetupError
-from kvferry_protocol.model_files import has_chat_template, model_folder
+from kvferry_protocol.model_files import has_chat_template
+from kvferry_protocol.model_types import supported_model_folder
 from kvferry_protocol.settings import WorkerSettings, env_name
 from kvferry_protocol.sockets import bind
 
@@ -48,7 +49,9 @@ def main(settings: ServeSettings) -> None:
         address, port, *_ = listener.getsockname()
         changes = {
             # Children get the folder, so they all load one revision and none of them asks the hub again.
-            "model": str(model_folder(settings, weights=settings.load_format != "dummy")),
+            "model": str(
+                supported_model_folder(settings, settings.hf_overrides, weights=settings.load_format != "dummy")
+            ),
             "revision": None,
             "served_model_name": settings.served_model_name or settings.model,
             "port": port,

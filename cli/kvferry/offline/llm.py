@@ -32,7 +32,7 @@ from kvferry_gateway.model_text import ModelText
 from kvferry_prefill.main import POLICY as PREFILL
 from kvferry_protocol.logs import log
 from kvferry_protocol.messages import Announce
-from kvferry_protocol.model_files import model_folder
+from kvferry_protocol.model_types import supported_model_folder
 from kvferry_protocol.settings import WorkerSettings
 
 # Nobody watches a batch's tokens arrive, so it has prefill's large steps as well as decode's many seats.
@@ -109,7 +109,7 @@ class LLM:
 
 
 def _assemble(settings: ServeSettings) -> tuple[Worker, _Parts]:
-    folder = model_folder(settings, weights=settings.load_format != "dummy")
+    folder = supported_model_folder(settings, settings.hf_overrides, weights=settings.load_format != "dummy")
     text = ModelText(folder, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser)
     shared = {name: value for name, value in settings if name in WorkerSettings.model_fields}
     own = WorkerSettings(**shared | {"model": str(folder)})
