@@ -50,6 +50,8 @@ def check_linear(kernels, format, rows, columns, outputs, group=None, bias=False
 def check_embed(kernels, format, columns, group=None):
     """Compared relatively, so that the smallest codes count too."""
     matrix, tokens = random_quantized(format, (77, columns), group), [76, 0, 17, 17, *range(30, 50)]
+    if format == "int4":  # With 16-bit scales, as published, even a backend that multiplies zeros by them is exact.
+        matrix = replace(matrix, scales=matrix.scales.half().float())
     actual = run(kernels, partial(kernels.embed, ints(tokens, kernels.device), kernels.pack(matrix)))
     limits = torch.finfo(actual.dtype)
     expected = matrix.dequantize()[tokens].to(actual.dtype)

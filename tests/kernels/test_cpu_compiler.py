@@ -100,12 +100,13 @@ if platform.machine() == "x86_64":
         script = f"""if True:
             import torch
             from kvferry_kernels.cpu import CpuKernels, mixture, product, rowwise, sampling, scoring
-            from tests.kernels import cases
+            from tests.kernels import cases, quantized_cases
             assert product.TILE_VECTORS == {4 if first else 2}
             mixture.ROUTINES = rowwise.ROUTINES = sampling.ROUTINES = scoring.ROUTINES = ()  # compiled only if used
             kernels = CpuKernels(cases.CPU, torch.bfloat16)
             for rows in range(1, 14):
                 cases.check_linear(kernels, rows, 70, 150, bias=True)
+                quantized_cases.check_linear(kernels, "int4", rows, 70, 150, 32, bias=True)
             cases.check_experts(kernels, 9, 70, 150, 3, 2, bias=True)
             for name in ("groups_of_three", "head_size_80", "page_of_128"):
                 cases.check_attention(kernels, cases.STEPS[name])"""

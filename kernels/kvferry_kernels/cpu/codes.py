@@ -1,8 +1,9 @@
 """Quantized matrices as the product reads them: how a panel of codes is laid out, and how it is decoded in registers.
 
 A panel is rows of 16 bytes, one for each output, so it is still read as one stream. Each group is a run that opens with
-its scales and zeros, and a row of 4-bit codes holds two columns. Decoding gives exactly the float32 weights that
-`Quantized.dequantize` does, so it makes no difference to a result whether they are used at once or kept for later.
+its scales and zeros, and a row of 4-bit codes holds two columns. Decoding gives the same float32 weights whether they
+are used at once or kept for many rows. They are those of `Quantized.dequantize`, except that int4 saves an instruction
+by rounding `zero * scale` to float32 first, which is exact for the 16-bit scales of published checkpoints.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from kvferry_kernels.cpu.compiler import CODE_TYPES
-from kvferry_kernels.cpu.intrinsics import F32, FP8_FACTOR, I32, I64, LANES, VECTOR, load, small_float
+from kvferry_kernels.cpu.intrinsics import F32, FP8_FACTOR, I32, I64, LANES, VECTOR, call, load, small_float
 from kvferry_kernels.cpu.memory import Arena
 from kvferry_kernels.matrices import Format, Quantized
 
@@ -78,6 +79,7 @@ def decoder(builder: Any, element: Any, run: Any) -> Callable[[Any, int], Any]:
         scales = builder.fmul(scales, VECTOR([F32(FP8_FACTOR)] * LANES))
     if format == "int4":
         zeros = builder.uitofp(load(builder, builder.gep(codes, [I64(-LANES)]), _BYTES), VECTOR)
+        lowest = builder.fneg(builder.fmul(zeros, scales))
 
     def decode(offset: Any, nth: int) -> Any:
         row = load(builder, builder.gep(codes, [offset]), _BYTES)
@@ -86,7 +88,7 @@ def decoder(builder: Any, element: Any, run: Any) -> Callable[[Any, int], Any]:
         elif format == "int4":
             words = builder.zext(row, _WORDS)
             words = builder.lshr(words, _WORDS(4)) if nth else builder.and_(words, _WORDS(15))
-            values = builder.fsub(builder.sitofp(words, VECTOR), zeros)
+            return call(builder, "llvm.fmuladd.v16f32", VECTOR, builder.sitofp(words, VECTOR), scales, lowest)
         else:
             values = small_float(builder, row, 4, 3) if format == "fp8" else small_float(builder, row, 2, 1, nth)
         return builder.fmul(values, scales)
