@@ -1,6 +1,6 @@
 """Matrices on their way to `Kernels.pack`: plain tensors, or codes and scales in one of four formats.
 
-Every published format is rewritten into one of these without rounding. Cutting and joining them is exact too.
+Every published format is rewritten into one of these without rounding. Rearranging their outputs is exact too.
 """
 
 from __future__ import annotations
@@ -88,18 +88,3 @@ def joinable(matrices: Sequence[Matrix]) -> bool:
         and (first.order is None or matrix.order is None or torch.equal(matrix.order, first.order))
         for matrix in matrices
     )
-
-
-def joined(matrices: Sequence[Matrix]) -> Matrix:
-    """One matrix with the outputs of all these, which must be `joinable`."""
-    first = matrices[0]
-    if len(matrices) == 1:
-        return first
-    if not isinstance(first, Quantized):
-        return torch.cat([dense(matrix) for matrix in matrices], -2)
-
-    def part(name: str) -> Tensor:
-        return torch.cat([getattr(matrix, name) for matrix in matrices], -2)
-
-    zeros = None if first.zeros is None else part("zeros")
-    return replace(first, codes=part("codes"), scales=part("scales"), zeros=zeros)

@@ -139,7 +139,9 @@ def test_the_flag_may_repeat_a_checkpoints_format_but_not_contradict_it():
         choose_scheme(fields, "fp8")
 
 
-@pytest.mark.parametrize(("kind", "error"), [(Kind("int8"), 0.01), (Kind("fp8"), 0.03), (Kind("int4", 64), 0.09)])
+@pytest.mark.parametrize(
+    ("kind", "error"), [(Kind("int8"), 0.01), (Kind("int8", 128), 0.008), (Kind("fp8"), 0.03), (Kind("int4", 64), 0.09)]
+)
 @pytest.mark.parametrize("inputs", [24, 81, 576, 1000])
 def test_rounding_is_close_at_any_width_and_does_not_depend_on_the_slices(kind, error, inputs):
     stack = torch.randn(2, inputs, 300).bfloat16().mT

@@ -33,16 +33,22 @@ def _fitting(kind: Kind, inputs: int) -> Kind:
     return Kind("int8") if kind.format in ("int4", "fp4") and inputs % 2 else kind
 
 
+def _grouped(rows: Tensor, kind: Kind) -> Tensor:
+    group = min(kind.group or rows.shape[1], rows.shape[1])
+    return pad(rows, (0, -rows.shape[1] % group)).unflatten(1, (-1, group))
+
+
 def _in_bytes(rows: Tensor, kind: Kind) -> Quantized:
-    scales = (rows.abs().amax(1, keepdim=True) / (448 if kind.format == "fp8" else 127)).clamp_(min=_LEAST_SCALE)
-    codes = (rows / scales).to(torch.float8_e4m3fn) if kind.format == "fp8" else (rows / scales).round_().char()
-    return Quantized(kind.format, codes, scales, rows.shape[1])
+    groups = _grouped(rows, kind)
+    scales = (groups.abs().amax(2, keepdim=True) / (448 if kind.format == "fp8" else 127)).clamp_(min=_LEAST_SCALE)
+    steps = (groups / scales).flatten(1)[:, : rows.shape[1]]
+    codes = steps.to(torch.float8_e4m3fn) if kind.format == "fp8" else steps.round_().char()
+    return Quantized(kind.format, codes, scales[..., 0], groups.shape[2])
 
 
 def _in_nibbles(rows: Tensor, kind: Kind) -> Quantized:
     """From each group's range, take in turn the best codes for the scale and the best scale for the codes."""
-    inputs = rows.shape[1]
-    groups = pad(rows, (0, -inputs % kind.group)).unflatten(1, (-1, kind.group))
+    groups = _grouped(rows, kind)
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
     scales = ((high - low) / 15).clamp_(min=_LEAST_SCALE)
     zeros = (-low / scales).round_()
@@ -50,15 +56,15 @@ def _in_nibbles(rows: Tensor, kind: Kind) -> Quantized:
         steps = (groups / scales).round_().clamp_(-zeros, 15 - zeros)
         fit = (groups * steps).sum(2, keepdim=True) / steps.square().sum(2, keepdim=True).clamp_(min=1)
         scales = fit.clamp_(min=_LEAST_SCALE)
-    codes = steps.add_(zeros).byte().flatten(1)[:, :inputs]
-    return Quantized("int4", codes[:, ::2] | codes[:, 1::2] << 4, scales[..., 0], kind.group, zeros[..., 0].byte())
+    codes = steps.add_(zeros).byte().flatten(1)[:, : rows.shape[1]]
+    return Quantized("int4", codes[:, ::2] | codes[:, 1::2] << 4, scales[..., 0], groups.shape[2], zeros[..., 0].byte())
 
 
 def random_matrix(name: str, shape: tuple[int, ...], kind: Kind) -> Quantized:
     """Weights of about the size of `DummyCheckpoint`'s, which never exist as floats."""
     *outer, inputs = shape
     kind = _fitting(kind, inputs)
-    (noise, scale), group = _random_codes(kind.format), kind.group or inputs
+    (noise, scale), group = _random_codes(kind.format), min(kind.group or inputs, inputs)
     codes = cut_from(noise, name, (*outer, inputs // 2 if kind.format in ("int4", "fp4") else inputs))
     scales = torch.full((*outer, -(-inputs // group)), scale, dtype=torch.uint8 if kind.format == "fp4" else None)
     zeros = torch.full_like(scales, 8, dtype=torch.uint8) if kind.format == "int4" else None
