@@ -38,6 +38,7 @@ _CHUNK_TILES = {
     256: {227: Tiles(128, 32, 8, 3), 99: Tiles(64, 32, 8, 3), 0: Tiles(64, 32, 8, 1)},
     512: {99: Tiles(32, 32, 8, 3), 0: Tiles(32, 16, 8, 1)},
 }
+_FP8_CHUNK_TILES = _CHUNK_TILES | {256: _CHUNK_TILES[256] | {99: Tiles(64, 16, 8, 3)}}  # widening takes registers
 _SINGLE_TILES = {
     64: {99: Tiles(16, 128, 4, 5), 0: Tiles(16, 128, 4, 2)},
     128: {99: Tiles(16, 64, 4, 5), 0: Tiles(16, 64, 4, 2)},
@@ -288,7 +289,8 @@ def _launch_options(
 
 
 def attend_chunks(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, card: Card) -> None:
-    options = _launch_options(q, cache, batch, attend, card, _CHUNK_TILES)
+    table = _CHUNK_TILES if cache.keys.dtype == q.dtype else _FP8_CHUNK_TILES
+    options = _launch_options(q, cache, batch, attend, card, table)
     chunks = len(batch.chunk_starts) - 1
     tiles = (len(q) - batch.single_rows) * options["GROUP"] // options["QUERIES"] + chunks
     chunks_kernel[(tiles * options["KV_HEADS"],)](out, batch.chunk_starts, chunks, sinks=attend.sinks, **options)

@@ -32,6 +32,7 @@ class Tiles(NamedTuple):
 
 # By the card's shared memory. They were chosen to fit, not by timing.
 _TILES = {227: Tiles(128, 128, 8, 5), 99: Tiles(128, 64, 8, 3), 0: Tiles(128, 64, 4, 2)}
+_FP8_TILES = _TILES | {99: Tiles(128, 32, 8, 3)}  # widening takes registers
 _FOR_FLOAT32 = Tiles(16, 32, 8, 1)  # exact products do not run on tensor cores
 
 
@@ -134,7 +135,10 @@ def select(q: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch, top_k
     reach = triton.cdiv(keys.table.shape[1] * page_size, 16) * 16  # aligned, whatever the table's width
     turn = min(rows, max(1, SCORE_BYTES // (4 * reach)))
     out, scores = q.new_empty((rows, top_k), dtype=torch.int32), q.new_empty((turn, reach), dtype=torch.float32)
-    tiles, lanes = _FOR_FLOAT32 if q.dtype == torch.float32 else card.best(_TILES), product_width(heads)
+    tiles, lanes = (
+        _FOR_FLOAT32 if q.dtype == torch.float32 else card.best(_TILES if keys.rows.dtype == q.dtype else _FP8_TILES),
+        product_width(heads),
+    )
 
     for low, high, together in (0, batch.single_rows, 1), (batch.single_rows, rows, max(1, tiles.queries // lanes)):
         for first in range(low, high, turn):
