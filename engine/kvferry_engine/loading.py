@@ -17,7 +17,7 @@ from kvferry_engine.captures.recorder import Recorder
 from kvferry_engine.memory import measure_memory
 from kvferry_engine.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from kvferry_engine.models.families import build_model, parse_config, read_config, row_values
-from kvferry_engine.models.quantized.schemes import choose_scheme
+from kvferry_engine.models.quantized.schemes import choose_scheme, config_beside
 from kvferry_engine.models.rope import fix_rope
 from kvferry_engine.models.weights import Weights
 from kvferry_engine.runner import Pace, Runner
@@ -80,6 +80,10 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
         if settings.load_format == "dummy"
         else SafetensorsCheckpoint(model_folder(settings, weights=True))
     )
+    # Only the tensors can say that such a file counts, since a 16-bit checkpoint may carry a stray one.
+    if not scheme.method and checkpoint.has("model.layers.0.self_attn.o_proj.qweight"):
+        fields["quantization_config"] = config_beside(folder)
+        scheme = choose_scheme(fields, settings.quantization)
     if kernels is None:
         stored = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
         dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)

@@ -71,8 +71,10 @@ class Decoder:
         self._layers = layers
         self._storing = [layer.attention for layer in layers if not layer.attention.shares]  # always the first layers
         self._norm = norm or Norm.load(weights / "model.norm", hidden, config.rms_norm_eps)
-        self._embedding = weights.linear(hidden, {"model.embed_tokens": vocab_size})
-        tied = config.tie_word_embeddings and not weights.checkpoint.has("lm_head.weight")
+        # A tied matrix may be saved under either name: AutoAWQ keeps the head's.
+        stored = [name for name in ("model.embed_tokens", "lm_head") if weights.has(name)]
+        tied = config.tie_word_embeddings and len(stored) < 2
+        self._embedding = weights.linear(hidden, {stored[0] if tied and stored else "model.embed_tokens": vocab_size})
         self._head = self._embedding if tied else weights.linear(hidden, {"lm_head": vocab_size})
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
 

@@ -13,10 +13,16 @@ from kvferry_engine.models.layers import GatedMlp, Mixture, Norm
 from kvferry_engine.models.llama import dense_mlp, load_layers
 from kvferry_engine.models.weights import Weights
 from kvferry_kernels.interface import Rope
+from kvferry_protocol.logs import log
 from kvferry_protocol.reach import Reach
 
 
 def build_qwen2(config: PreTrainedConfig, weights: Weights) -> Decoder:
+    if weights.kernels.kv_dtype.itemsize == 1:
+        log.warning(
+            "--kv-cache-dtype fp8 can ruin the answers of Qwen2 and Qwen2.5, whose keys have large biases; "
+            "leave it out unless you have checked this model with it"
+        )
     config.attention_bias = False  # some configs set it, but the output projection never has one
     return Decoder(weights, config, load_layers(config, weights, partial(Attention.load, qkv_bias=True)))
 

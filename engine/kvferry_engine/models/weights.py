@@ -33,6 +33,10 @@ class Weights:
     def __truediv__(self, name: str | int) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has a matrix of this name, in any format."""
+        return self._reader.has(self.prefix + name)
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         return typed(self.checkpoint, self.prefix + name, shape, FLOATS)
 
@@ -106,7 +110,7 @@ class Weights:
         self, count: int, hidden: int, inner: int, activation: Activation, *, transposed: bool = False
     ) -> Experts[Any]:
         """From a checkpoint that has two tensors for all experts, unless the tool that quantized it took them apart."""
-        if self._reader.has(f"{self.prefix}0.gate_proj"):
+        if self.has("0.gate_proj"):
             return self.experts(count, hidden, inner, activation)
         gate_up = self.pack(self.stack("gate_up_proj", count, 2 * inner, hidden, transposed=transposed))
         down = self.pack(self.stack("down_proj", count, hidden, inner, transposed=transposed))

@@ -5,9 +5,11 @@ It needs only the config, so the refusal comes before any weights are downloaded
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kvferry_engine.models.checkpoint import text_model_name
@@ -56,6 +58,9 @@ def choose_scheme(fields: dict[str, Any], quantization: Format | None = None) ->
     """`fields` are those of config.json."""
     text = fields.get("text_config") or fields
     config = fields.get("quantization_config") or text.get("quantization_config")
+    older = fields.get("compression_config")  # where compressed-tensors wrote at first
+    if not config and isinstance(older, dict) and older.get("config_groups"):
+        config = older | {"quant_method": "compressed-tensors"}
     if not config:
         return _WHILE_LOADING[quantization] if quantization else PLAIN
     try:
@@ -74,6 +79,24 @@ def choose_scheme(fields: dict[str, Any], quantization: Format | None = None) ->
             f"({config['quant_method']}); leave the flag out, or give a 16-bit checkpoint"
         )
     return scheme
+
+
+def config_beside(folder: Path) -> dict[str, Any]:
+    """The quantization_config of an older AutoGPTQ or AutoAWQ checkpoint, which has it in a file of its own."""
+    for path in (folder / "quantize_config.json", folder / "quant_config.json"):
+        if not path.is_file():
+            continue
+        try:
+            config = {**json.loads(path.read_bytes())}
+        except (ValueError, TypeError) as error:
+            raise SetupError(f"{path} is not a JSON object: {error}") from error
+        if "w_bit" in config:
+            return config | {"quant_method": "awq", "bits": config["w_bit"], "group_size": config.get("q_group_size")}
+        return config | {"quant_method": config.get("quant_method") or ("awq" if "zero_point" in config else "gptq")}
+    raise SetupError(
+        "the checkpoint has packed weights (qweight), but no quantization_config in config.json, "
+        "and neither a quantize_config.json nor a quant_config.json"
+    )
 
 
 def _choice(config: dict[str, Any], field: str, default: Any, *supported: Any, where: str = "") -> Any:
