@@ -85,7 +85,9 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
         fields["quantization_config"] = config_beside(folder)
         scheme = choose_scheme(fields, settings.quantization)
     if kernels is None:
-        stored = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+        # AWQ's and GPTQ's tools write float16 for any model, but Gemma 3's activations overflow it.
+        overflows = bool(scheme.method) and config.model_type == "gemma3_text"
+        stored = torch.float16 if config.dtype == torch.float16 and not overflows else torch.bfloat16
         dtype = stored if settings.dtype == "auto" else getattr(torch, settings.dtype)
         kv_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else None
         kernels = load_kernels(device.place, dtype, settings.core_table, kv_dtype)

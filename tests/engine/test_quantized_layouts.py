@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from kvferry_protocol.errors import SetupError
@@ -56,6 +57,13 @@ async def test_the_config_may_be_under_its_first_name_in_compressed_tensors(tmp_
     model = quantize_checkpoint(tmp_path, "compressed-int8-channel")
     take_quantization_config(tmp_path, move_to="compression_config")
     await assert_answers_like(tmp_path, model)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("gemma3", torch.bfloat16), ("qwen2", torch.float16)])
+def test_a_float16_checkpoint_runs_in_float16_unless_its_family_overflows_that(tmp_path, family, dtype):
+    save_family(tmp_path, family, 10, vocab_size=512)
+    quantize_checkpoint(tmp_path, "awq")
+    assert load_from(tmp_path, **SMALL, hf_overrides={"dtype": "float16"}).kernels.dtype == dtype
 
 
 def test_qwen2_warns_of_an_fp8_cache(tmp_path, caplog):
