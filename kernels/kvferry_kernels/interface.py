@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from kvferry_kernels.matrices import Matrix
+from kvferry_kernels.ranks import ALONE
 
 Weight = TypeVar("Weight")
 
@@ -45,6 +46,7 @@ class Batch:
     single_rows: int
     chunk_starts: Tensor  # [chunks + 1] int32: the first row of each chunk, then the number of rows
     longest_chunk: int
+    rank_rows: tuple[int, ...] = ()  # with data-parallel attention, the rows of every rank's batch; each is 1 or more
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +183,7 @@ class Kernels(ABC, Generic[Weight]):
     layout: str  # names the order of bytes in a page; part of the model fingerprint
     # A short extension runs as single rows, each reading the whole context, if that rereads no more tokens than this.
     cheap_rereads = 2**17
+    ranks = ALONE  # set before a model is built
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, kv_dtype: torch.dtype | None = None) -> None:
         self.device = device

@@ -66,6 +66,10 @@ class EngineSettings(Settings):
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(_choice)] = Field(
         "auto", description="Type of the KV cache; auto is that of the weights, and fp8 takes half of a 16-bit one."
     )
+    tensor_parallel_size: int = Field(1, ge=1, le=64, description="How many devices one worker divides the model over.")
+    enable_dp_attention: bool = Field(
+        False, description="With latent attention, let each device attend for its own requests and hold their KV."
+    )
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="auto reads safetensors weights; dummy makes random ones, for benchmarks."
     )

@@ -155,6 +155,15 @@ spec:
                     - auto
                     - fp8
                     type: string
+                  tensorParallelSize:
+                    description: 'How many devices one worker divides the model over. Default: 1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  enableDpAttention:
+                    description: 'With latent attention, let each device attend for its own requests and hold their KV. Default:
+                      false.'
+                    type: boolean
                   loadFormat:
                     description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'
                     enum:
@@ -373,6 +382,15 @@ spec:
                         - auto
                         - fp8
                         type: string
+                      tensorParallelSize:
+                        description: 'How many devices one worker divides the model over. Default: 1.'
+                        maximum: 64
+                        minimum: 1
+                        type: integer
+                      enableDpAttention:
+                        description: 'With latent attention, let each device attend for its own requests and hold their KV.
+                          Default: false.'
+                        type: boolean
                       loadFormat:
                         description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'
                         enum:
@@ -573,6 +591,15 @@ spec:
                         - auto
                         - fp8
                         type: string
+                      tensorParallelSize:
+                        description: 'How many devices one worker divides the model over. Default: 1.'
+                        maximum: 64
+                        minimum: 1
+                        type: integer
+                      enableDpAttention:
+                        description: 'With latent attention, let each device attend for its own requests and hold their KV.
+                          Default: false.'
+                        type: boolean
                       loadFormat:
                         description: 'auto reads safetensors weights; dummy makes random ones, for benchmarks. Default: "auto".'
                         enum:
