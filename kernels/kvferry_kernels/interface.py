@@ -7,19 +7,17 @@ dimensions contiguous. No operation waits for the device or reads a tensor's val
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal
 
 import torch
 from torch import Tensor
 
+from kvferry_kernels.collectives import Collectives, Weight
 from kvferry_kernels.matrices import Matrix
-from kvferry_kernels.ranks import ALONE
-
-Weight = TypeVar("Weight")
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,7 +172,7 @@ def check_scoring(logits: Tensor, tokens: Tensor, top: int) -> None:
         raise ValueError(f"{rows} rows need a token each, not tokens of shape {tuple(tokens.shape)}")
 
 
-class Kernels(ABC, Generic[Weight]):
+class Kernels(Collectives[Weight]):
     """The operations for one device. `dtype` is that of plain weights, and of KV unless `kv_dtype` is float8_e4m3fn.
 
     Storing to an FP8 cache rounds to the nearest value and saturates at 448 either way. It has no scales.
@@ -183,7 +181,6 @@ class Kernels(ABC, Generic[Weight]):
     layout: str  # names the order of bytes in a page; part of the model fingerprint
     # A short extension runs as single rows, each reading the whole context, if that rereads no more tokens than this.
     cheap_rereads = 2**17
-    ranks = ALONE  # set before a model is built
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, kv_dtype: torch.dtype | None = None) -> None:
         self.device = device
@@ -206,10 +203,6 @@ class Kernels(ABC, Generic[Weight]):
     def row_view(self, buffer: Tensor, size: int, *, scanned: bool = False) -> Tensor:
         """View a `[blocks, page elements]` buffer as `PagedRows` wants it. Rows that `select` reads are `scanned`."""
         return buffer.unflatten(1, (-1, size))
-
-    @abstractmethod
-    def embed(self, tokens: Tensor, weight: Weight) -> Tensor:
-        """Rows `tokens` (int32) of a packed matrix, so that tied embeddings are stored once."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight) -> Tensor:

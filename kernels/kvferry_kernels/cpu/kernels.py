@@ -1,4 +1,7 @@
-"""`Kernels` for the CPU. Each operation is written on a tape: the pass's, or else one of its own that runs at once."""
+"""`Kernels` for the CPU. Each operation is written on a tape: the pass's, or else one of its own that runs at once.
+
+A collective runs in Python, so a pass is cut there into one tape before it and one after.
+"""
 
 from __future__ import annotations
 
@@ -62,6 +65,7 @@ class CpuKernels(Kernels[PackedWeight]):
         self._scratch = Scratch()
         self._adjusted = Scratch()  # No pass reclaims it. Fresh memory would cost a fault for each page, each step.
         self._recording: Tape | None = None
+        self._recorded: list[Callable[[], object]] = []  # what the pass does before that tape
         # Now, so that no request waits for the compiler. What few models need is left to their first pass, in warm-up.
         for module in (attention, linear, mixture, pages, rowwise, sampling, scoring):
             for routine in module.ROUTINES:
@@ -149,14 +153,16 @@ class CpuKernels(Kernels[PackedWeight]):
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._scratch.begin_pass()
-        self._recording = tape = Tape(self.dtype, self.cores, self._scratch)
+        self._recording, parts = Tape(self.dtype, self.cores, self._scratch), self._recorded
         try:
             result = forward()
+            self._cut(self._recording)
         finally:
-            self._recording = None
+            self._recording, self._recorded = None, []
 
         def replay() -> Tensor:
-            self._team.run(tape)
+            for part in parts:
+                part()
             return result
 
         return replay
@@ -165,6 +171,22 @@ class CpuKernels(Kernels[PackedWeight]):
     def busy(self) -> Iterator[None]:
         with self._table.claim():
             yield
+
+    def _empty(self, like: Tensor, *shape: int) -> Tensor:
+        return self._recording.empty(*shape).view(like.dtype) if self._recording else like.new_empty(shape)
+
+    def _in_turn(self, action: Callable[..., object], *tensors: Tensor) -> None:
+        if self._recording is None:
+            action(*tensors)
+        else:
+            self._cut(self._recording)
+            views = [self._scratch.unclaimed(tensor) for tensor in tensors]
+            self._recorded.append(lambda: action(*views))
+
+    def _cut(self, tape: Tape) -> None:
+        if tape.most_tasks:
+            self._recorded.append(lambda: self._team.run(tape))
+            self._recording = Tape(self.dtype, self.cores, self._scratch)
 
     def _do(self, operation: Callable[..., Result], *arguments: Any, scratch: Scratch | None = None) -> Result:
         if self._recording is not None:

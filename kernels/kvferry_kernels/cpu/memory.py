@@ -60,6 +60,16 @@ class Scratch:
         self._users[index] = weakref.ref(array)  # It lives as long as any view of the tensor.
         return torch.from_numpy(array)
 
+    def unclaimed(self, tensor: Tensor) -> Tensor:
+        """The same memory, as a view that does not keep later operations out of its buffer."""
+        address = tensor.data_ptr()
+        if address // HUGE_PAGE in self.pages:
+            for buffer in self._buffers:
+                if 0 <= (offset := address - buffer.ctypes.data) < len(buffer):
+                    rest = torch.from_numpy(buffer[offset:]).view(tensor.dtype)
+                    return rest.as_strided(tensor.shape, tensor.stride())
+        return tensor
+
     def _free_buffer(self, size: int) -> int:
         for index, buffer in enumerate(self._buffers):
             if len(buffer) >= size and (index not in self._users or self._users[index]() is None):
