@@ -20,6 +20,7 @@ from kvferry_engine.models.families import build_model, parse_config, read_confi
 from kvferry_engine.models.quantized.schemes import choose_scheme, config_beside
 from kvferry_engine.models.rope import fix_rope
 from kvferry_engine.models.weights import Weights
+from kvferry_engine.passes import Passes
 from kvferry_engine.runner import Pace, Runner
 from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT
 from kvferry_engine.sizing import Sizes, StepLimits, describe_capacity, describe_weights, size_caches
@@ -120,9 +121,8 @@ def load(settings: WorkerSettings, policy: Policy, kernels: Kernels[Any] | None 
 
     arena = Arena(layout, sizes.blocks, limits.seats, sizes.max_model_len, device)
     model.bind(arena.layer_views(kernels))
-    runner = Runner(
-        model, arena, Recorder(captures, capture_rows, device), device, limits.tokens, eager=settings.enforce_eager
-    )
+    recorder = Recorder(captures, capture_rows, device)
+    runner = Runner(Passes(model, arena, recorder, device, limits.tokens, eager=settings.enforce_eager), limits.tokens)
     pace = runner.warm_up()
     identity = (checkpoint.identity(), fields, str(kernels.dtype), layout.page_size, kernels.layout, LAYOUT_VERSION)
     # These add nothing unless they are used, so that a disk cache from before they existed stays warm.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -27,9 +28,12 @@ class Device:
                 memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def host_empty(self, size: int) -> Tensor:
-        """`size` bytes of host memory that the device can copy to and from."""
-        return self.empty(size)
+    def host_empty(self, size: int, file: int | None = None) -> Tensor:
+        """`size` bytes of host memory that the device can copy to and from, shared by all who give the same `file`."""
+        if file is None:
+            return Device.empty(self, size)
+        os.ftruncate(file, size)
+        return torch.frombuffer(mmap.mmap(file, size), dtype=torch.uint8)
 
     def spare_bytes(self, share: float) -> int | None:
         """How much more this process may take if it is to use `share` of the device. None if that is host memory."""
@@ -73,9 +77,9 @@ class CudaDevice(Device):
     def empty(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.place)
 
-    def host_empty(self, size: int) -> Tensor:
+    def host_empty(self, size: int, file: int | None = None) -> Tensor:
         # torch's own pinned allocator would round the size up to a power of two.
-        memory = super().empty(size)
+        memory = super().host_empty(size, file)
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))
         weakref.finalize(memory, torch.cuda.cudart().cudaHostUnregister, memory.data_ptr())
         return memory
@@ -120,12 +124,30 @@ def _mark() -> torch.cuda.Event:
     return event
 
 
-def open_device(kind: str) -> Device:
+def uses_gpu(kind: str) -> bool:
     """`kind` is auto, cpu or cuda."""
     if kind != "cpu" and torch.cuda.is_available():
-        return CudaDevice()
+        return True
     if kind == "cuda":
         raise SetupError(
             f"--device is cuda, but torch {torch.__version__} finds no GPU; check the driver and the build"
         )
-    return Device()
+    return False
+
+
+def open_device(kind: str) -> Device:
+    return CudaDevice() if uses_gpu(kind) else Device()
+
+
+def gpu_environments(ranks: int) -> list[dict[str, str]]:
+    """The variables that make another GPU the first for each rank. It still sees the others, for direct copies."""
+    if (found := torch.cuda.device_count()) < ranks:
+        raise SetupError(
+            f"--tensor-parallel-size is {ranks}, but this worker sees {found} GPU{'s' * (found != 1)}; "
+            "lower it or give the worker more"
+        )
+    # ROCm reads either variable, and prefers its own.
+    names = [name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if os.environ.get(name)]
+    gpus = os.environ[names[0]].replace(",", " ").split()[:ranks] if names else [str(gpu) for gpu in range(ranks)]
+    orders = [",".join(gpus[rank:] + gpus[:rank]) for rank in range(ranks)]
+    return [dict.fromkeys(names or ["CUDA_VISIBLE_DEVICES"], order) for order in orders]

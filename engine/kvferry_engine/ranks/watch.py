@@ -1,0 +1,163 @@
+"""Ranks watch each other, so that the whole worker ends once one of them has died, been stopped or fallen silent.
+
+A lifeline joins rank 0 to each other rank. An empty message on it is a beat, and any other is a rank's last words.
+A watch counts its own ticks, so time in which all ranks were stopped together is held against none.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+
+import psutil
+
+from kvferry_protocol.logs import log
+
+TICK_SECONDS = 0.5
+STOPPED_SECONDS = 2.0
+SILENT_SECONDS = 20.0  # less than a step is allowed, so that the log can name the rank
+_EXIT_SECONDS = 5.0
+_START_GRACE_SECONDS = 30.0  # for rank 0 to come to its next collective, and report a failed start as its own error
+
+
+class _Peer:
+    def __init__(self, pid: int, lifeline: Connection) -> None:
+        self.lifeline = lifeline
+        self.silent_ticks = 0
+        self._stopped_ticks = 0
+        self._process = psutil.Process(pid)
+
+    def tick(self, serving: bool) -> str | None:
+        """How the peer hangs, if it does. Loading can hold the GIL for long, so silence counts only after it."""
+        with suppress(OSError, psutil.Error):  # its lifeline tells of a death
+            if not self.silent_ticks:  # beats that nobody reads would fill the socket
+                self.lifeline.send_bytes(b"")
+            self._stopped_ticks = self._stopped_ticks + 1 if self._process.status() == psutil.STATUS_STOPPED else 0
+        self.silent_ticks = self.silent_ticks + 1 if serving else 0
+        if self._stopped_ticks * TICK_SECONDS > STOPPED_SECONDS:
+            return "is stopped"
+        return (
+            f"has been silent for {SILENT_SECONDS:.0f} s" if self.silent_ticks * TICK_SECONDS > SILENT_SECONDS else None
+        )
+
+
+class Watch:
+    def __init__(self, own_process: bool) -> None:
+        """Without its `own_process`, rank 0 is part of somebody's program, which must not be ended."""
+        self.serving = False
+        self.failure: str | None = None
+        self.aborts: list[Callable[[], None]] = []  # these release whoever waits for a rank that is gone
+        self._own_process = own_process
+
+    def verdict(self) -> str | None:
+        """Which rank failed and how, for a thread that has just lost touch with one."""
+        return self.failure
+
+    def close(self) -> None:
+        """End the ranks that this one started."""
+
+    def _until_trouble(self, peers: Sequence[_Peer]) -> tuple[int, str | None]:
+        """Which peer is in trouble, and how. None if its lifeline has closed."""
+        due = time.monotonic()
+        while True:
+            heard = wait([peer.lifeline for peer in peers], max(due - time.monotonic(), 0))
+            for index, peer in enumerate(peers):
+                if peer.lifeline in heard:
+                    try:
+                        if words := peer.lifeline.recv_bytes():
+                            return index, f"did not start: {words.decode()}"
+                    except (EOFError, OSError):
+                        return index, None
+                    peer.silent_ticks = 0
+            if time.monotonic() >= due:
+                due = time.monotonic() + TICK_SECONDS
+                for index, peer in enumerate(peers):
+                    if trouble := peer.tick(self.serving):
+                        return index, trouble
+
+
+class LeaderWatch(Watch):
+    """Another rank's watch on rank 0."""
+
+    def __init__(self, lifeline: Connection, own_process: bool) -> None:
+        super().__init__(own_process)
+        threading.Thread(target=self._run, args=(os.getppid(), lifeline), name="ranks", daemon=True).start()
+
+    def _run(self, pid: int, lifeline: Connection) -> None:
+        while trouble := self._until_trouble([leader := _Peer(pid, lifeline)])[1]:
+            if self._own_process:
+                log.error("rank 0 %s, so this worker exits", trouble)
+                os.kill(pid, signal.SIGKILL)
+                break
+            leader.lifeline.poll(None)  # a program may well stand still in a debugger
+        os._exit(1)
+
+
+class MembersWatch(Watch):
+    """Rank 0's watch on the others, which it also starts: Linux kills them when the thread that did so ends."""
+
+    def __init__(
+        self, starts: Sequence[Callable[[], subprocess.Popen[bytes]]], lifelines: list[Connection], own_process: bool
+    ) -> None:
+        super().__init__(own_process)
+        self.children: list[subprocess.Popen[bytes]] = []
+        self._lifelines = lifelines
+        self._closed, self._judged = threading.Event(), threading.Event()
+        started: Future[None] = Future()
+        threading.Thread(target=self._run, args=(starts, started), name="ranks", daemon=True).start()
+        started.result()
+
+    def verdict(self) -> str | None:
+        self._judged.wait(2 * TICK_SECONDS)
+        return self.failure
+
+    def close(self) -> None:
+        self._closed.set()
+        self._end_members()
+
+    def _run(self, starts: Sequence[Callable[[], subprocess.Popen[bytes]]], started: Future[None]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        try:
+            self.children.extend(start() for start in starts)
+            peers = [_Peer(child.pid, line) for child, line in zip(self.children, self._lifelines, strict=True)]
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        index, trouble = self._until_trouble(peers)
+        if not self._closed.is_set():
+            self.failure = f"rank {index + 1} {trouble or _cause_of_death(self.children[index])}"
+            if self.serving:
+                log.error("%s, so this worker ends", self.failure)
+            self._judged.set()
+            self._end_members()
+            if self._own_process and (self.serving or not self._closed.wait(_START_GRACE_SECONDS)):
+                if not self.serving:
+                    log.error("%s", self.failure)
+                os._exit(1)
+        for abort in self.aborts:
+            abort()
+
+    def _end_members(self) -> None:
+        for child in self.children:
+            child.kill()
+        for child in self.children:
+            with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver must not keep us
+                child.wait(_EXIT_SECONDS)
+
+
+def _cause_of_death(child: subprocess.Popen[bytes]) -> str:
+    try:
+        status = child.wait(TICK_SECONDS)
+    except subprocess.TimeoutExpired:  # freeing a GPU's memory takes a while
+        return "has died"
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return f"got signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
