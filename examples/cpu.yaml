@@ -6,6 +6,7 @@ metadata:
 spec:
   model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
+  engine: {device: cpu}
   gateway: {replicas: 1}
   prefill:
     resources:

@@ -90,18 +90,21 @@ def gateway_pod(fleet: Fleet) -> Manifest:
 
 def worker_pod(fleet: Fleet, role: Role) -> Manifest:
     workers: Workers = getattr(fleet.spec, role)
-    settings = fleet.spec.engine.model_dump(exclude_unset=True) | workers.engine.model_dump(exclude_unset=True)
+    engine, gpus = fleet.spec.engine_of(role), fleet.spec.gpus_of(role)
+    settings, ranks = engine.model_dump(exclude_unset=True), engine.tensor_parallel_size
     if workers.disk_cache:
         settings |= {"disk_cache_dir": _DISK_MOUNT, "disk_cache_size": workers.disk_cache.size}
-    resources = _resources(workers, cpu="250m", memory="1Gi")
-    if workers.gpus:
-        resources.setdefault("limits", {})[workers.gpu_resource] = workers.gpus
+    resources = _resources(workers, cpu=f"{250 * ranks}m", memory=f"{ranks}Gi")
+    if gpus:
+        resources.setdefault("limits", {})[workers.gpu_resource] = gpus
     # A worker that was given a GPU and cannot use it should say so, and not crawl along on the CPU.
-    device = {"device": "cuda"} if workers.gpus else {}
+    device = {"device": "cuda"} if gpus else {}
+    # With data-parallel attention every rank listens. Gateways learn the later ports from the first, not from DNS.
+    port_names = ["worker", *(f"rank-{rank}" for rank in range(1, ranks) if engine.enable_dp_attention)]
     container = {
         "args": [role],
         "env": _process_env(fleet, device | settings),
-        "ports": [{"name": "worker", "containerPort": WORKER_PORT}],
+        "ports": [{"name": name, "containerPort": WORKER_PORT + rank} for rank, name in enumerate(port_names)],
         # A worker listens only once it can serve, whatever its peers do. It needs no liveness probe, since it exits if
         # its step loop is stuck, so a load may take as long as it needs. It needs no preStop, since it tells the
         # gateways itself that it is draining.
@@ -109,8 +112,10 @@ def worker_pod(fleet: Fleet, role: Role) -> Manifest:
         "resources": resources,
     }
     pod = _with_model(fleet, _pod(fleet, role, container, [FLEET_SECRET, REDIS_PASSWORD]))
-    _mount(pod, {"name": "shm", "emptyDir": {"medium": "Memory"}}, "/dev/shm")
-    if workers.gpus:
+    # Ranks exchange tensors there where their GPUs cannot reach each other, and a container's own has only 64 MiB.
+    shm_size = {"sizeLimit": f"{ranks}Gi"} if ranks > 1 else {}
+    _mount(pod, {"name": "shm", "emptyDir": {"medium": "Memory", **shm_size}}, "/dev/shm")
+    if gpus:
         pod["spec"]["tolerations"] = [{"key": workers.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
     if workers.disk_cache:
         _add_disk_cache(pod, workers.disk_cache)

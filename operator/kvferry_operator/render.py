@@ -43,7 +43,7 @@ def render(fleet: Fleet) -> list[Manifest]:
     for role in ROLES:
         workers: Workers = getattr(spec, role)
         # A new pod would wait forever for the GPU that the old one holds, if the cluster has none to spare.
-        rollout = _REMOVE_FIRST if workers.gpus else _ADD_FIRST
+        rollout = _REMOVE_FIRST if spec.gpus_of(role) else _ADD_FIRST
         deployment = _deployment(owner, role, worker_pod(fleet, role), workers.replicas, rollout)
         deployment["spec"]["minReadySeconds"] = _DNS_SECONDS
         children.append(deployment)
@@ -78,7 +78,7 @@ def _network_policies(owner: Owner) -> list[Manifest]:
     internal = {
         "podSelector": {"matchLabels": owner.labels(), "matchExpressions": [behind_gateway]},
         "policyTypes": ["Ingress"],
-        # Every port, since NIXL picks its own. It has no authentication, so this rule is all that guards it.
+        # Every port: each rank may have one, and NIXL picks its own. This rule is all that guards NIXL.
         "ingress": [{"from": [{"podSelector": {"matchLabels": owner.labels()}}]}],
     }
     public = {

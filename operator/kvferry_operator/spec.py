@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
-from kvferry_protocol.settings import ApiSettings, EngineSettings, Size
+from kvferry_protocol.settings import ApiSettings, EngineSettings, Role, Size
 
 GROUP = "serving.kvferry.dev"
 VERSION = "v1alpha1"
@@ -182,7 +182,13 @@ class Workers(Pods):
     max_replicas: int | None = Field(
         None, ge=1, description="The most workers that the autoscaler starts. Setting it turns the autoscaler on."
     )
-    gpus: int = Field(0, ge=0, le=1, description="GPUs for each worker.")
+    gpus: int | None = Field(
+        None,
+        ge=0,
+        le=64,
+        description="GPUs for each worker: none, or one for each rank. Default: engine.tensorParallelSize if that is "
+        "set and engine.device is not cpu, and otherwise 0.",
+    )
     gpu_resource: str = Field(
         "nvidia.com/gpu",
         min_length=1,
@@ -249,7 +255,20 @@ class NetworkPolicy(Part):
     enabled: bool = Field(True, description="Let only this service's pods reach its workers and its Redis.")
 
 
+def _gpus_match_ranks(role: Role) -> tuple[str, str]:
+    shared = "has(self.engine) && has(self.engine.tensorParallelSize) ? self.engine.tensorParallelSize : 1"
+    own = f"self.{role}.engine"
+    ranks = f"has({own}) && has({own}.tensorParallelSize) ? {own}.tensorParallelSize : ({shared})"
+    return (
+        f"!has(self.{role}) || !has(self.{role}.gpus) || self.{role}.gpus in [0, {ranks}]",
+        f"{role}.gpus must be 0 or the role's engine.tensorParallelSize, which is 1 unless set; "
+        "leave gpus out to get one for each rank",
+    )
+
+
 class Spec(Part):
+    model_config = _rules(_gpus_match_ranks("prefill"), _gpus_match_ranks("decode"))
+
     model: Model = Field(description="The model to serve.")
     engine: Engine = Field(Engine(), description="How workers of both roles run the model.")
     api: Api = Field(Api(), description="How the gateways present the model.")
@@ -275,3 +294,16 @@ class Spec(Part):
     )
     image_pull_secrets: list[SecretRef] = Field([], description="Credentials for the image's registry.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
+
+    def engine_of(self, role: Role) -> Engine:
+        """The role's settings over the shared ones. Only those that either names count as set."""
+        own: Engine = getattr(self, role).engine
+        return self.engine.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
+
+    def gpus_of(self, role: Role) -> int:
+        workers: Workers = getattr(self, role)
+        if workers.gpus is not None:
+            return workers.gpus
+        engine = self.engine_of(role)
+        asked = "tensor_parallel_size" in engine.model_fields_set and engine.device != "cpu"
+        return engine.tensor_parallel_size if asked else 0

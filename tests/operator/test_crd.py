@@ -76,7 +76,7 @@ def test_the_api_server_fills_in_defaults_but_none_that_would_look_like_a_choice
     spec = json.loads(control_plane.apply(resource, "--dry-run=server", "-ojson"))["spec"]
     assert (spec["gateway"], spec["networkPolicy"]) == ({"replicas": 2}, {"enabled": True})
     assert spec["engine"] == spec["api"] == spec["decode"]["engine"] == {}
-    assert spec["prefill"] == {"gpus": 0, "gpuResource": "nvidia.com/gpu"}
+    assert spec["prefill"] == {"gpuResource": "nvidia.com/gpu"}
 
 
 def test_the_scale_subresource_sets_decode_replicas_and_has_a_selector(kube):
@@ -95,6 +95,13 @@ def test_the_api_server_accepts_sizes_and_names_as_people_write_them(control_pla
         decode={"resources": {"requests": {"cpu": "0.5"}, "limits": {"cpu": 2, "memory": "4Gi"}}},
     )
     assert "created" in control_plane.apply(resource, "--dry-run=server")
+
+
+def test_the_api_server_accepts_gpus_that_are_none_or_one_for_each_rank(control_plane):
+    for prefill in ({"gpus": 0}, {"gpus": 8}):
+        decode = {"gpus": 2, "engine": {"tensorParallelSize": 2}}
+        resource = service(engine={"tensorParallelSize": 8}, prefill=prefill, decode=decode)
+        assert "created" in control_plane.apply(resource, "--dry-run=server")
 
 
 @pytest.mark.parametrize(
@@ -119,6 +126,12 @@ def test_the_api_server_accepts_sizes_and_names_as_people_write_them(control_pla
         (service(model={"name": "m", "volume": {"emptyDir": {}}, "cache": {"emptyDir": {}}}), "cache holds hub"),
         (service(decode={"resources": {"limits": {"memory": "4 gigs"}}}), "spec.decode.resources.limits.memory"),
         (service(decode={"resources": {"limits": {"nvidia.com/gpu": 1}}}), "ask for GPUs with gpus"),
+        (service(decode={"gpus": 2}), "decode.gpus must be 0 or.*tensorParallelSize"),
+        (service(engine={"tensorParallelSize": 2}, prefill={"gpus": 1}), "prefill.gpus must be"),
+        (
+            service(engine={"tensorParallelSize": 2}, decode={"gpus": 2, "engine": {"tensorParallelSize": 4}}),
+            "decode.gpus must be",
+        ),
         (service(ingress={"host": "https://llm.example.com"}), "spec.ingress.host"),
         (service(model={"name": "m", "path": "a"}), "volume must be set"),
         (service(model={"name": "m", "volume": {"emptyDir": {}}, "path": "a/../.."}), "inside the volume"),

@@ -13,6 +13,12 @@ RELEASED = Path(__file__).parent / "released"
 RULES = "x-kubernetes-validations"
 
 
+def is_new(old, names):
+    if not names or "properties" not in old:  # what follows a plain value is a method
+        return False
+    return names[0] not in old["properties"] or is_new(old["properties"][names[0]], names[1:])
+
+
 def tightened(old, new, path="spec"):
     for keyword in new.keys() - {"description", "default", "properties", RULES}:
         if keyword in ("items", "additionalProperties"):
@@ -25,7 +31,8 @@ def tightened(old, new, path="spec"):
             yield f"{path}: {keyword}"
     for rule in new.get(RULES, []):
         # A new rule must be about a new field, which no stored object has.
-        if rule not in old.get(RULES, []) and set(re.findall(r"self\.(\w+)", rule["rule"])) <= old["properties"].keys():
+        named = re.findall(r"self\.([\w.]+)", rule["rule"])
+        if rule not in old.get(RULES, []) and not any(is_new(old, each.split(".")) for each in named):
             yield f"{path}: {rule['rule']}"
     for name, part in old.get("properties", {}).items():
         yield from tightened(part, new["properties"][name], f"{path}.{name}")

@@ -339,11 +339,11 @@ spec:
                     minimum: 1
                     type: integer
                   gpus:
-                    description: 'GPUs for each worker. Default: 0.'
-                    maximum: 1
+                    description: 'GPUs for each worker: none, or one for each rank. Default: engine.tensorParallelSize if
+                      that is set and engine.device is not cpu, and otherwise 0.'
+                    maximum: 64
                     minimum: 0
                     type: integer
-                    default: 0
                   gpuResource:
                     description: 'The name under which nodes offer GPUs, such as amd.com/gpu. Default: "nvidia.com/gpu".'
                     maxLength: 317
@@ -548,11 +548,11 @@ spec:
                     minimum: 1
                     type: integer
                   gpus:
-                    description: 'GPUs for each worker. Default: 0.'
-                    maximum: 1
+                    description: 'GPUs for each worker: none, or one for each rank. Default: engine.tensorParallelSize if
+                      that is set and engine.device is not cpu, and otherwise 0.'
+                    maximum: 64
                     minimum: 0
                     type: integer
-                    default: 0
                   gpuResource:
                     description: 'The name under which nodes offer GPUs, such as amd.com/gpu. Default: "nvidia.com/gpu".'
                     maxLength: 317
@@ -1018,6 +1018,17 @@ spec:
             required:
             - model
             type: object
+            x-kubernetes-validations:
+            - message: prefill.gpus must be 0 or the role's engine.tensorParallelSize, which is 1 unless set; leave gpus out
+                to get one for each rank
+              rule: '!has(self.prefill) || !has(self.prefill.gpus) || self.prefill.gpus in [0, has(self.prefill.engine) &&
+                has(self.prefill.engine.tensorParallelSize) ? self.prefill.engine.tensorParallelSize : (has(self.engine) &&
+                has(self.engine.tensorParallelSize) ? self.engine.tensorParallelSize : 1)]'
+            - message: decode.gpus must be 0 or the role's engine.tensorParallelSize, which is 1 unless set; leave gpus out
+                to get one for each rank
+              rule: '!has(self.decode) || !has(self.decode.gpus) || self.decode.gpus in [0, has(self.decode.engine) && has(self.decode.engine.tensorParallelSize)
+                ? self.decode.engine.tensorParallelSize : (has(self.engine) && has(self.engine.tensorParallelSize) ? self.engine.tensorParallelSize
+                : 1)]'
             description: The service that is wanted.
           status:
             properties:

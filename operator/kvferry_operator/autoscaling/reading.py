@@ -2,12 +2,15 @@
 
 Every gateway reports every worker, so workers are merged by id. Counters are compared only within one id, which is new
 at every start. Fields are optional where a gateway of an earlier release lacks them: upgrades restart no pod.
+With data-parallel attention each rank is reported as a worker, and counts for its share of one pod.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from contextlib import closing
+from fractions import Fraction
 from http.client import HTTPConnection
 from statistics import median
 from typing import NamedTuple
@@ -24,6 +27,7 @@ MOST_ROOM = 2.0
 class Worker(msgspec.Struct):
     id: str
     role: Role
+    ranks: int = 1  # how many such entries its pod has
     running: int = 0
     waiting: int = 0
     seats: int = 0
@@ -65,12 +69,12 @@ class Reading:
 
 
 class Load(NamedTuple):
-    """The time between two readings. Work is in seconds of one worker, and room in whole workers."""
+    """The time between two readings. Work is in seconds of one pod, and room in whole pods."""
 
     at: float
     seconds: float
     active: bool  # whether any request was served or held
-    prefills: int  # workers that take requests
+    prefills: int  # pods that take requests
     decodes: int
     prompt_work: float  # that reached prefill
     queued_work: float
@@ -91,7 +95,7 @@ def fetch(host: str, port: int, key: str) -> Report:
 
 def load_between(before: Reading, after: Reading) -> Load:
     prefills, decodes = after.of("prefill"), after.of("decode")
-    rates = [worker.prompt_tokens_per_second for worker in prefills if worker.prompt_tokens_per_second]
+    rates = [each.prompt_tokens_per_second * each.ranks for each in prefills if each.prompt_tokens_per_second]
     token_work = 1 / median(rates) if rates else 0
     pairs = [(before.workers.get(worker.id, worker), worker) for worker in after.workers.values()]
     # It is negative where queued tokens were fetched or cancelled, which takes back what an earlier load counted.
@@ -112,14 +116,18 @@ def load_between(before: Reading, after: Reading) -> Load:
         at=after.seconds,
         seconds=after.seconds - before.seconds,
         active=worked or held,
-        prefills=sum(not worker.draining for worker in prefills),
-        decodes=sum(not worker.draining for worker in decodes),
+        prefills=_open_pods(prefills),
+        decodes=_open_pods(decodes),
         prompt_work=arrived * token_work,
         queued_work=sum(worker.queued_tokens for worker in prefills) * token_work,
-        room=sum(map(_room, decodes)),
+        room=sum(_room(worker) / worker.ranks for worker in decodes),
         requests=sum(worker.running + worker.waiting for worker in decodes),
         token_seconds=_token_seconds(decodes, gateways),
     )
+
+
+def _open_pods(workers: list[Worker]) -> int:
+    return math.ceil(sum(Fraction(1, worker.ranks) for worker in workers if not worker.draining))
 
 
 def _room(worker: Worker) -> float:

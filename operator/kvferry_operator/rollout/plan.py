@@ -91,7 +91,7 @@ def decide(
     while record and record.move:
         outdated = not satisfies(record.move.target, resource, fleet)
         earlier = record
-        record = steps.advance(record, scene, outdated=outdated, decode_has_gpus=fleet.spec.decode.gpus > 0)
+        record = steps.advance(record, scene, outdated=outdated, decode_has_gpus=fleet.spec.gpus_of("decode") > 0)
         if record == earlier:
             break
     if not (record and record.move):

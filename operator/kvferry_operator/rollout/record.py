@@ -22,6 +22,7 @@ from kvferry_operator.pods import Fleet
 from kvferry_operator.render import render
 from kvferry_operator.spec import GROUP, Manifest, Spec
 from kvferry_operator.status import Cause
+from kvferry_protocol.settings import Role, env_name
 
 KIND = "ControllerRevision"
 NUDGE = f"{GROUP}/rollout"  # On the resource: any new value asks for a rollout.
@@ -44,6 +45,13 @@ class Revision(Stored):
     @property
     def name(self) -> str:
         return _hash(self.templates)
+
+    def ranks(self, role: Role) -> int:
+        """How many devices each of the role's pods takes."""
+        containers = self.templates[role]["spec"]["containers"]
+        env = {each["name"]: each.get("value") for container in containers for each in container.get("env", [])}
+        size = env.get(env_name("tensor_parallel_size")) or ""
+        return int(size) if size.isdecimal() else 1
 
 
 class Move(Stored):

@@ -37,10 +37,15 @@ _CROWDED = ("Insufficient", "Too many pods", "anti-affinity", "free ports", "exc
 def begin(record: Record, target: Revision, scene: Scene) -> Record:
     # A decode worker that waits for a node would take the room that an old prefill worker leaves.
     tries_prefill = scene.ready("prefill") and not any(pod.unplaced for pod in scene.of("decode"))
+    # Larger prefill workers may fit only in the room that smaller decode workers will leave.
+    source = record.serving
+    takes_from_decode = target.ranks("prefill") > source.ranks("prefill") and target.ranks("decode") < source.ranks(
+        "decode"
+    )
     move = Move(
-        source=record.serving,
+        source=source,
         target=target,
-        stage="prefill" if tries_prefill else "decode",
+        stage="prefill" if tries_prefill and not takes_from_decode else "decode",
         since=scene.now,
         keep_prefill=max(scene.ready("prefill") - 1, 0),
     )
