@@ -1,7 +1,8 @@
 # One image for every pod: the operator, the gateway, both kinds of worker, and Redis.
 #
-#   docker build -t kvferry:0.1.0 .                                                         GPUs and CPUs
+#   docker build -t kvferry:0.1.0 .                                                         NVIDIA GPUs and CPUs
 #   docker build -t kvferry:0.1.0 --build-arg TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu .    CPUs only
+#   The same with the address of PyTorch's ROCm index                                       AMD GPUs and CPUs
 
 # Debian or Ubuntu, with a python3 of 3.11 or later in its package list.
 ARG BASE=docker.io/library/debian:bookworm-slim
@@ -19,11 +20,16 @@ ENV PATH=/opt/kvferry/bin:$PATH PIP_NO_CACHE_DIR=1
 # Dependencies get layers of their own, so that a change to the source rebuilds only the last.
 WORKDIR /opt/kvferry/source
 COPY constraints.txt pyproject.toml ./
+# A GPU build of torch brings a Triton of its own, which for ROCm is only on that index and goes by another name. It is
+# for torch.compile, which kvferry does not use, and gives way to the one that the kernels were checked with.
 ARG TORCH_INDEX_URL=
-RUN pip install --constraint constraints.txt --no-deps ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch \
+RUN pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$(grep '^torch==' constraints.txt)" \
     && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
         >requirements.txt \
-    && pip install --constraint constraints.txt --requirement requirements.txt
+    && grep -v '^triton==' constraints.txt >any-triton.txt \
+    && pip install --constraint any-triton.txt --requirement requirements.txt \
+    && pip uninstall --yes triton triton-rocm \
+    && pip install --constraint constraints.txt --no-deps triton
 
 # RDMA. NIXL brings UCX and NVIDIA's driver; these add the drivers' configuration, EFA's library and ibv_devinfo.
 # The copy of setpriv lets a user other than root lock memory, and does nothing in a container that was not granted
