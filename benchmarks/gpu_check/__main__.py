@@ -15,7 +15,7 @@ from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.scales import SCALES
 from tests.kernels.interpreting import speed_up
 
-PARTS = ("agreement", "kernels", "quantized", "latent", "copies", "engine")
+PARTS = ("agreement", "kernels", "quantized", "latent", "copies", "engine", "parallel")
 
 
 def main() -> int:

@@ -39,6 +39,7 @@ class Bench:
         self.scale = scale
         self.device = open_device("cpu" if scale.interpreted else "cuda")
         self._failures: list[str] = []
+        self._omitted: list[str] = []
         self._began = time.monotonic()
 
     def kernels(self, dtype: torch.dtype | None = None, kv_dtype: torch.dtype | None = None) -> Kernels[Any]:
@@ -113,6 +114,10 @@ class Bench:
     def report(self, name: str, seconds: float, remark: str = "") -> None:
         print(f"{name:<58}{seconds * 1e6:12,.1f} us  {remark}".rstrip(), flush=True)
 
+    def omit(self, name: str, reason: str) -> None:
+        self._omitted.append(name)
+        print(f"not measured: {name}; {reason}", flush=True)
+
     @contextmanager
     def checking(self, name: str, *, quiet: bool = False) -> Iterator[None]:
         """Record an exception as a failure and go on. Unless `quiet`, say so if there was none."""
@@ -128,5 +133,7 @@ class Bench:
 
     def conclude(self) -> int:
         verdict = f"FAILED: {'; '.join(self._failures)}" if self._failures else "Every check passed"
+        if self._omitted:
+            verdict += f". Not measured: {'; '.join(self._omitted)}"
         print(f"\n{verdict} ({time.monotonic() - self._began:.0f} s)")
         return int(bool(self._failures))
