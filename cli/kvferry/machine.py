@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote
@@ -13,7 +14,7 @@ from urllib.parse import quote
 from pydantic import SecretStr
 
 from kvferry.children import Children
-from kvferry.plan import LOOPBACK, new_secret
+from kvferry.plan import GPU_VARIABLES, LOOPBACK, new_secret
 from kvferry.supervisor import Post, Supervisor
 
 
@@ -36,15 +37,27 @@ def is_listening(family: socket.AddressFamily, address: str | tuple[str, int]) -
 
 
 def visible_gpus() -> list[str]:
-    """The GPUs that workers may use, as CUDA_VISIBLE_DEVICES names them."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is not None:
-        return listed.replace(",", " ").split()
+    """The GPUs that workers may use, as `GPU_VARIABLES` name them."""
+    for name in GPU_VARIABLES:
+        if name in os.environ:
+            return os.environ[name].replace(",", " ").split()
     if shutil.which("nvidia-smi") is None:
-        return []
+        return [str(index) for index in range(count_amd_gpus())]
     # Indices, which CUDA and nvidia-smi may order differently, but which cover the same GPUs in both.
     query = subprocess.run(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True)
     return query.stdout.split() if query.returncode == 0 else []
+
+
+def count_amd_gpus(root: Path = Path("/")) -> int:
+    """The driver lists every card of the machine, but a container has the device files of its own alone."""
+    if (listed := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
+        return len(listed.replace(",", " ").split())
+    count = 0
+    for file in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+        with suppress(PermissionError):  # another container's
+            node = dict(line.split() for line in file.read_text().splitlines())
+            count += int(node["simd_count"]) > 0 and (root / f"dev/dri/renderD{node['drm_render_minor']}").exists()
+    return count
 
 
 async def start_redis(children: Children, supervisor: Supervisor) -> SecretStr | None:

@@ -26,7 +26,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from kvferry import machine
 from kvferry.children import Child, Children
 from kvferry.kept_secret import fit_to_disk
-from kvferry.plan import LOOPBACK, Member, ServeSettings, new_secret, plan_gateway, plan_workers
+from kvferry.plan import LOOPBACK, Member, ServeSettings, check_gpus, new_secret, plan_gateway, plan_workers
 from kvferry.supervisor import POLL_SECONDS, Post, Supervisor
 from kvferry_gateway.listening import api_keys
 from kvferry_protocol.errors import SetupError
@@ -45,6 +45,8 @@ def main(settings: ServeSettings) -> None:
     began = time.monotonic()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for the threads of a download
     settings = fit_to_disk(_fit_to_install(settings), _say)
+    gpus = [] if settings.device == "cpu" else machine.visible_gpus()
+    check_gpus(settings, gpus)
     with bind(settings.host, settings.port, listen=True) as listener:
         address, port, *_ = listener.getsockname()
         changes = {
@@ -64,7 +66,7 @@ def main(settings: ServeSettings) -> None:
         gc.collect()  # the hub client leaves its progress bars open, and they redraw themselves until collected
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
         with contextlib.suppress(asyncio.CancelledError):
-            asyncio.run(_serve(settings.model_copy(update=changes), listener, host, began))
+            asyncio.run(_serve(settings.model_copy(update=changes), gpus, listener, host, began))
 
 
 def _fit_to_install(settings: ServeSettings) -> ServeSettings:
@@ -76,7 +78,7 @@ def _fit_to_install(settings: ServeSettings) -> ServeSettings:
     return settings
 
 
-async def _serve(settings: ServeSettings, listener: socket.socket, host: str, began: float) -> None:
+async def _serve(settings: ServeSettings, gpus: list[str], listener: socket.socket, host: str, began: float) -> None:
     task = asyncio.current_task()
     assert task is not None
     signals: list[int] = []
@@ -90,7 +92,7 @@ async def _serve(settings: ServeSettings, listener: socket.socket, host: str, be
     supervisor, ready = Supervisor(_say), False
     async with Children(_relay) as children:
         try:
-            await _start(children, supervisor, settings, listener, host)
+            await _start(children, supervisor, settings, gpus, listener, host)
             await _await_ready(supervisor, settings, host)
             print(_greeting(settings, host, time.monotonic() - began), flush=True)
             ready = True
@@ -114,7 +116,12 @@ async def _stop(supervisor: Supervisor, *, patient: bool) -> None:
 
 
 async def _start(
-    children: Children, supervisor: Supervisor, settings: ServeSettings, listener: socket.socket, host: str
+    children: Children,
+    supervisor: Supervisor,
+    settings: ServeSettings,
+    gpus: list[str],
+    listener: socket.socket,
+    host: str,
 ) -> None:
     if settings.redis_url is None:
         url = await machine.start_redis(children, supervisor)
@@ -124,7 +131,6 @@ async def _start(
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(machine.worker_socket()) for _ in settings.roles]
         ports = [bound.getsockname()[1] for bound in sockets]
-        gpus = [] if settings.device == "cpu" else machine.visible_gpus()
         workers = plan_workers(settings, ports, gpus, children.folder / "cores")
         for member, bound in zip(workers, sockets, strict=True):
             listening = partial(machine.is_listening, socket.AF_INET, bound.getsockname())
@@ -157,14 +163,16 @@ async def _await_ready(supervisor: Supervisor, settings: ServeSettings, host: st
     _say(f"Loading {settings.served_model_name} into {settings.prefill} prefill and {settings.decode} decode workers.")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         line = progress.add_task("Starting")
-        missing = Counter(settings.roles)
+        missing = Counter(settings.listed_roles)
         while missing:
             progress.update(line, description=f"Waiting for {', '.join(missing.elements())}")
             await asyncio.sleep(POLL_SECONDS)
             for post, child in supervisor.children.items():
                 if child.ended.done() and post.name != "redis":
                     raise SetupError(f"{post.name} did not start: {child.ended.result()}")
-            missing = Counter(settings.roles) - Counter(await asyncio.to_thread(_connected_roles, settings, host))
+            missing = Counter(settings.listed_roles) - Counter(
+                await asyncio.to_thread(_connected_roles, settings, host)
+            )
 
 
 def _connected_roles(settings: ServeSettings, host: str) -> list[str] | None:

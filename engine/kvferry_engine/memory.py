@@ -21,11 +21,12 @@ def container_limit(files: tuple[Path, ...] = _CGROUP_LIMITS) -> int | None:
 
 
 def measure_memory(settings: WorkerSettings, device: Device, activation_bytes: int, host_bytes: int = 0) -> Memory:
-    """What is left once a step has taken so much on the device, and on the host."""
+    """What is left for one rank once a step has taken so much on the device, and on the host."""
+    processes = settings.local_workers * settings.tensor_parallel_size
     on_device = device.spare_bytes(settings.gpu_memory_utilization / settings.device_workers)
     machine, limit = psutil.virtual_memory(), container_limit()
     pending = host_bytes + (activation_bytes if on_device is None else 0)
-    most = (limit or machine.total) // settings.local_workers - psutil.Process().memory_info().rss - pending
+    most = (limit or machine.total) // processes - psutil.Process().memory_info().rss - pending
     # Without a limit the machine is shared with programs that we know nothing of, so most of it is left to them.
-    default = most * 2 // 3 if limit else min(most, machine.available // settings.local_workers - pending) // 3
+    default = most * 2 // 3 if limit else min(most, machine.available // processes - pending) // 3
     return Memory(most, default, None if on_device is None else on_device - activation_bytes - _GPU_OVERHEAD_BYTES)

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kvferry_engine.cache.layout import Layout
+from kvferry_engine.cache.share import Share
 from kvferry_engine.scheduler import STEPS_IN_FLIGHT
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.settings import EngineSettings
@@ -55,28 +56,38 @@ def size_caches(
     step_tokens: int,
     model_limit: int,
     capture_blocks: int = 0,
+    share: Share | None = None,
 ) -> Sizes:
-    """`capture_blocks` hold one page of every capture that is enabled. Only half of the slab may be filling those."""
+    """`capture_blocks` hold one page of every capture that is enabled. Only half of the slab may be filling those.
+
+    `memory` is one rank's, and so is the cache. Ranks that follow one scheduler pool their host memory for one slab.
+    """
+    share = share or Share(layout)
+    pooled, slabs = (1, share.ranks.size) if share.ranks.dp_attention else (share.ranks.size, 1)
+    host_most, host_default = pooled * memory.host_most, pooled * memory.host_default
     least_slab = max(2 * capture_blocks, *(group.blocks for group in layout.groups)) * layout.block_bytes
     # On a CPU the slab is the same memory as the cache, only a copy further away. Pinning it for a GPU takes time.
     usual_slab = (
-        min(memory.host_default // 8, _CPU_SLAB_BYTES)
+        min(host_default // 8, _CPU_SLAB_BYTES)
         if memory.device is None
-        else min(memory.host_default, memory.device)
+        else min(host_default, memory.device * layout.block_bytes // share.block_bytes)
     )
-    slab = settings.host_cache_size or max(usual_slab, least_slab)
+    slab = settings.host_cache_size // slabs if settings.host_cache_size else max(usual_slab, least_slab)
     if slab < least_slab:
-        raise SetupError(f"--host-cache-size must hold at least one page; raise it to {format_size(least_slab)}")
+        raise SetupError(
+            f"--host-cache-size must hold at least one page; raise it to {format_size(slabs * least_slab)}"
+        )
     if memory.device is None:
-        most, default = memory.host_most - slab, min(memory.host_most - slab, memory.host_default * 7 // 8)
+        most = (host_most - slab) // pooled
+        default = min(most, memory.host_default * 7 // 8)
     else:
         most = default = memory.device
-    if settings.host_cache_size and slab > memory.host_most:
-        raise _beyond_memory("--host-cache-size", slab, memory.host_most)
+    if settings.host_cache_size and slab > host_most:
+        raise _beyond_memory("--host-cache-size", settings.host_cache_size, slabs * host_most)
     if settings.kv_cache_size and settings.kv_cache_size > most:
         raise _beyond_memory("--kv-cache-size", settings.kv_cache_size, most)
     cache = max(settings.kv_cache_size or default, 0)
-    blocks = cache // layout.block_bytes
+    blocks = cache // share.block_bytes
 
     def needed(length: int) -> int:
         return layout.most_blocks(length, STEPS_IN_FLIGHT * step_tokens)
@@ -93,7 +104,7 @@ def size_caches(
         if not settings.kv_cache_size:
             found = f"only {format_size(cache)} is left for it; {_MORE_MEMORY}"
         raise SetupError(
-            f"a request of {length:,} tokens needs {format_size(needed(length) * layout.block_bytes)} of KV cache "
+            f"a request of {length:,} tokens needs {format_size(needed(length) * share.block_bytes)} of KV cache "
             f"but {found}" + (f" or lower --max-model-len to {fits}" if fits > 1 else "")
         )
     return Sizes(blocks, slab // layout.block_bytes, wanted or fits)
@@ -104,11 +115,13 @@ def describe_weights(packed_bytes: Counter[str]) -> str:
     return f"Weights: {parts}" if len(packed_bytes) == 1 else f"Weights: {format_size(packed_bytes.total())} ({parts})"
 
 
-def describe_capacity(layout: Layout, sizes: Sizes, model_limit: int) -> str:
+def describe_capacity(layout: Layout, sizes: Sizes, model_limit: int, share: Share | None = None) -> str:
+    share = share or Share(layout)
+    each = f" on each of {share.ranks.size} ranks" if share.ranks.size > 1 else ""
     at_once = sizes.blocks / layout.most_blocks(sizes.max_model_len, STEPS_IN_FLIGHT)
     limit = "" if sizes.max_model_len == model_limit else f" (the model allows {model_limit:,})"
     return (
-        f"KV cache: {format_size(sizes.blocks * layout.block_bytes)}, for "
+        f"KV cache: {format_size(sizes.blocks * share.block_bytes)}{each}, for "
         f"{sizes.blocks // layout.lanes * layout.page_size:,} tokens in every layer, or {at_once:.1f} requests at once "
         f"at the full length of {sizes.max_model_len:,} tokens{limit}"
     )

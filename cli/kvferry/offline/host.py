@@ -110,15 +110,22 @@ class Host:
         works = worker.run(), worker.converse(worker_end), fleet.attach(gateway_end), until_stopped()
         parts = [asyncio.create_task(work) for work in works]
         ended, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
+        failure, group = (
+            next((first_error(error) for part in ended if (error := part.exception())), None),
+            engine.loaded.group,
+        )
+        if failure and group and (verdict := group.watch.verdict()):
+            failure = RuntimeError(verdict)
         with self._lock:
-            self._open = False
-            self._failure = next((first_error(error) for part in ended if (error := part.exception())), None)
+            self._open, self._failure = False, failure
         self._cancel_calls()
         await asyncio.gather(*self._calls, return_exceptions=True)  # first, or they would look for another worker
         for part in parts:
             part.cancel()
         await asyncio.gather(*parts, return_exceptions=True)
         engine.close()
+        if group:
+            group.close()
 
     def _cancel_calls(self) -> None:
         for task in self._calls:

@@ -21,7 +21,7 @@ from kvferry.offline.progress import progress_bar
 from kvferry.offline.settings import naming_keywords, read_settings
 from kvferry.plan import ServeSettings
 from kvferry_decode.main import POLICY as DECODE
-from kvferry_engine.loading import Policy, load
+from kvferry_engine.loading import Policy, load, start_ranks
 from kvferry_engine.sizing import StepLimits
 from kvferry_engine.worker import Worker
 from kvferry_gateway.access import Tenants
@@ -115,7 +115,9 @@ def _assemble(settings: ServeSettings) -> tuple[Worker, _Parts]:
     own = WorkerSettings(**shared | {"model": str(folder)})
     # The caller may be inside either mode, and buffers made there would be of no use to the engine's threads.
     with torch.inference_mode(False), torch.device("cpu"):
-        worker = Worker(own, POLICY.role, load(own, POLICY), alone=True)
+        group = start_ranks(own, POLICY, own_process=False)
+        with group.starting() if group else nullcontext():
+            worker = Worker(own, POLICY.role, load(own, POLICY, group=group), alone=True)
     limits, secret = worker.announcement, settings.fleet_secret.get_secret_value()
     fleet = Fleet([], secret, None, settings.routing_policy, limits.text_digest)
     service = Service(settings.model, text, fleet, Metrics(fleet, settings.model), "never")

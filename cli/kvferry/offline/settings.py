@@ -21,6 +21,7 @@ KEYWORDS = frozenset(
         "disaggregate",
         "routing_policy",
         "restart_timeout",
+        "enable_dp_attention",
         "max_queued_requests",
         "max_queued_tokens",
     }

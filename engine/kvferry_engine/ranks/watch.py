@@ -1,6 +1,6 @@
 """Ranks watch each other, so that the whole worker ends once one of them has died, been stopped or fallen silent.
 
-A lifeline joins rank 0 to each other rank. An empty message on it is a beat, and any other is a rank's last words.
+A lifeline joins rank 0 to each other rank. Their empty messages on it are beats, and any other is their last words.
 A watch counts its own ticks, so time in which all ranks were stopped together is held against none.
 """
 
@@ -28,30 +28,26 @@ _START_GRACE_SECONDS = 30.0  # for rank 0 to come to its next collective, and re
 
 
 class _Peer:
-    def __init__(self, pid: int, lifeline: Connection) -> None:
-        self.lifeline = lifeline
+    def __init__(self, pid: int) -> None:
         self.silent_ticks = 0
         self._stopped_ticks = 0
         self._process = psutil.Process(pid)
 
-    def tick(self, serving: bool) -> str | None:
-        """How the peer hangs, if it does. Loading can hold the GIL for long, so silence counts only after it."""
-        with suppress(OSError, psutil.Error):  # its lifeline tells of a death
-            if not self.silent_ticks:  # beats that nobody reads would fill the socket
-                self.lifeline.send_bytes(b"")
+    def tick(self, *, beats: bool) -> str | None:
+        """How the peer hangs, if it does."""
+        with suppress(psutil.Error):  # its lifeline tells of a death
             self._stopped_ticks = self._stopped_ticks + 1 if self._process.status() == psutil.STATUS_STOPPED else 0
-        self.silent_ticks = self.silent_ticks + 1 if serving else 0
-        if self._stopped_ticks * TICK_SECONDS > STOPPED_SECONDS:
-            return "is stopped"
-        return (
-            f"has been silent for {SILENT_SECONDS:.0f} s" if self.silent_ticks * TICK_SECONDS > SILENT_SECONDS else None
-        )
+        self.silent_ticks = self.silent_ticks + 1 if beats else 0
+        if self.silent_ticks * TICK_SECONDS > SILENT_SECONDS:
+            return f"has been silent for {SILENT_SECONDS:.0f} s"
+        return "is stopped" if self._stopped_ticks * TICK_SECONDS > STOPPED_SECONDS else None
 
 
 class Watch:
     def __init__(self, own_process: bool) -> None:
         """Without its `own_process`, rank 0 is part of somebody's program, which must not be ended."""
-        self.serving = False
+        self.serving = False  # until then, a failure is an error of the start
+        self.expects_beats = False  # loading can hold a rank's GIL for long
         self.failure: str | None = None
         self.aborts: list[Callable[[], None]] = []  # these release whoever waits for a rank that is gone
         self._own_process = own_process
@@ -63,40 +59,23 @@ class Watch:
     def close(self) -> None:
         """End the ranks that this one started."""
 
-    def _until_trouble(self, peers: Sequence[_Peer]) -> tuple[int, str | None]:
-        """Which peer is in trouble, and how. None if its lifeline has closed."""
-        due = time.monotonic()
-        while True:
-            heard = wait([peer.lifeline for peer in peers], max(due - time.monotonic(), 0))
-            for index, peer in enumerate(peers):
-                if peer.lifeline in heard:
-                    try:
-                        if words := peer.lifeline.recv_bytes():
-                            return index, f"did not start: {words.decode()}"
-                    except (EOFError, OSError):
-                        return index, None
-                    peer.silent_ticks = 0
-            if time.monotonic() >= due:
-                due = time.monotonic() + TICK_SECONDS
-                for index, peer in enumerate(peers):
-                    if trouble := peer.tick(self.serving):
-                        return index, trouble
-
 
 class LeaderWatch(Watch):
-    """Another rank's watch on rank 0."""
+    """Another rank's watch on rank 0, whose own watchdog sees to everything but being stopped."""
 
     def __init__(self, lifeline: Connection, own_process: bool) -> None:
         super().__init__(own_process)
         threading.Thread(target=self._run, args=(os.getppid(), lifeline), name="ranks", daemon=True).start()
 
     def _run(self, pid: int, lifeline: Connection) -> None:
-        while trouble := self._until_trouble([leader := _Peer(pid, lifeline)])[1]:
-            if self._own_process:
-                log.error("rank 0 %s, so this worker exits", trouble)
-                os.kill(pid, signal.SIGKILL)
-                break
-            leader.lifeline.poll(None)  # a program may well stand still in a debugger
+        with suppress(OSError, psutil.Error):
+            leader = _Peer(pid)
+            while not lifeline.poll(TICK_SECONDS):
+                lifeline.send_bytes(b"")
+                if self._own_process and (trouble := leader.tick(beats=False)):
+                    log.error("rank 0 %s, so this worker ends", trouble)
+                    os.kill(pid, signal.SIGKILL)
+                    break
         os._exit(1)
 
 
@@ -126,7 +105,7 @@ class MembersWatch(Watch):
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:
             self.children.extend(start() for start in starts)
-            peers = [_Peer(child.pid, line) for child, line in zip(self.children, self._lifelines, strict=True)]
+            peers = [_Peer(child.pid) for child in self.children]
         except Exception as error:
             started.set_exception(error)
             return
@@ -144,6 +123,25 @@ class MembersWatch(Watch):
                 os._exit(1)
         for abort in self.aborts:
             abort()
+
+    def _until_trouble(self, peers: Sequence[_Peer]) -> tuple[int, str | None]:
+        """Which peer is in trouble, and how. None if its lifeline has closed."""
+        due = time.monotonic()
+        while True:
+            heard = wait(self._lifelines, max(due - time.monotonic(), 0))
+            for index, lifeline in enumerate(self._lifelines):
+                if lifeline in heard:
+                    try:
+                        if words := lifeline.recv_bytes():
+                            return index, f"did not start: {words.decode()}"
+                    except (EOFError, OSError):
+                        return index, None
+                    peers[index].silent_ticks = 0
+            if time.monotonic() >= due:
+                due = time.monotonic() + TICK_SECONDS
+                for index, peer in enumerate(peers):
+                    if trouble := peer.tick(beats=self.expects_beats):
+                        return index, trouble
 
     def _end_members(self) -> None:
         for child in self.children:

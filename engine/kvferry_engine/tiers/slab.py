@@ -10,6 +10,7 @@ from itertools import accumulate, takewhile
 
 from kvferry_engine.cache.arena import Arena
 from kvferry_engine.cache.pool import Page, Pool
+from kvferry_engine.ranks.leading import Followers
 from kvferry_engine.signals import Signal
 from kvferry_engine.tiers.copier import Copier
 from kvferry_kernels.devices import Device
@@ -20,12 +21,17 @@ _BATCH_BYTES = 16 * 2**20
 
 
 class Slab:
-    def __init__(self, arena: Arena, blocks: int, device: Device, on_device: Pool) -> None:
+    def __init__(
+        self, arena: Arena, blocks: int, device: Device, on_device: Pool, followers: Followers | None = None
+    ) -> None:
         layout = arena.layout
         self.pool = Pool(layout, blocks, on_device.page_blocks[len(layout.groups) :], spare_first=True)
         self.block_bytes = layout.block_bytes
-        self.memory = device.host_empty(blocks * layout.block_bytes)
-        self.copier = Copier(arena, self.memory, device)
+        if followers:
+            self.memory, self.copier = followers.share_slab(arena, blocks * layout.block_bytes, device)
+        else:
+            self.memory = device.host_empty(blocks * layout.block_bytes)
+            self.copier = Copier(arena, self.memory, device)
         self.freed = Signal()
         self._on_device = on_device
         self._page_blocks = on_device.page_blocks
