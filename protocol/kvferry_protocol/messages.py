@@ -34,6 +34,7 @@ MAX_LOGPROBS = 20
 MAX_GRAMMAR_CHARACTERS = 2**20
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 Prompt = Annotated[list[Count], msgspec.Meta(min_length=1)]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,200}\Z")]  # it goes into logs
 Salt = Annotated[bytes, msgspec.Meta(max_length=64)]
@@ -85,7 +86,7 @@ class Source(msgspec.Struct, frozen=True):
 
     worker_id: Name
     host: Name
-    port: Annotated[int, msgspec.Meta(ge=0, le=65535)]
+    port: Port
     pages: Count | None = None  # the resume point that it can give; None if it is filling the whole prompt
 
 
@@ -153,6 +154,9 @@ class Announce(Message):
     seats: int = 0  # the most requests running at once
     # The layers and width of a row of each kind that the model has, or None where returning it is not enabled.
     captures: dict[CaptureKind, tuple[int, int] | None] = {}
+    # With data-parallel attention each rank announces itself, and a gateway finds the others by the first.
+    rank: Count = 0
+    rank_ports: Annotated[list[Port], msgspec.Meta(max_length=64)] = []  # of every rank, on the same host
 
 
 class Status(Message):

@@ -97,6 +97,7 @@ def _describe(worker: Worker) -> dict[str, Any]:
     return {
         "id": announce.pop("worker_id"),
         **announce,
+        "ranks": len(worker.announce.rank_ports) or 1,
         "host": worker.source.host,
         "port": worker.source.port,
         **msgspec.structs.asdict(worker.status),

@@ -2,6 +2,9 @@
 
 A worker that leaves DNS keeps its connection, so its streams finish, but it gets new work only if no other can take it.
 One that drains gets none, and its connection is closed once no request of this gateway needs it.
+
+With data-parallel attention DNS gives a worker's first rank, which names the ports of the others. Requests are routed
+to each rank as to a worker of its own, but the ranks join together and are lost together.
 """
 
 from __future__ import annotations
@@ -12,7 +15,8 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from kvferry_gateway.captures import offers
@@ -34,6 +38,12 @@ WORKER_WAIT_SECONDS = 10.0
 
 Address = tuple[str, int]
 _HERE: Address = ("this process", 0)
+
+
+class _Greeted(NamedTuple):
+    connection: wire.Connection[FromWorker]
+    announce: Announce
+    address: Address
 
 
 def parse_address(text: str) -> Address:
@@ -82,6 +92,7 @@ class Fleet:
         self._text_digest = text_digest
         self._follower = Follower(redis_url) if redis_url else None
         self._tended: set[Address] = set()
+        self._in_use: set[str] = set()  # the id of each worker's first rank, until its last has gone
         self._joined = asyncio.Event()
 
     async def run(self) -> None:
@@ -97,7 +108,7 @@ class Fleet:
         """Use a worker of this very process until cancelled. It has no address, and silence does not mean its loss."""
         announce = await connection.receive()
         assert isinstance(announce, Announce)
-        await self._use(connection, announce, _HERE)
+        await self._use([_Greeted(connection, announce, _HERE)])
 
     def able(
         self, role: Role, tokens: int = 0, fingerprint: str | None = None, captures: Collection[CaptureKind] = ()
@@ -140,7 +151,12 @@ class Fleet:
         return workers
 
     def lists(self, worker: Worker) -> bool:
-        return self._is_listed((worker.source.host, worker.source.port))
+        first = worker.ranks[0].source
+        return self._is_listed((first.host, first.port))
+
+    def with_ranks(self, worker_ids: Iterable[str]) -> set[str]:
+        """Those of these workers that are connected, and every rank that would die with one of them."""
+        return {rank.id for each in worker_ids if each in self.workers for rank in self.workers[each].ranks}
 
     def _is_listed(self, address: Address) -> bool:
         return address == _HERE or any(address in addresses for addresses in self._listed.values())
@@ -173,62 +189,97 @@ class Fleet:
 
     async def _visit(self, address: Address, drained: str | None) -> str | None:
         """Use the worker there, unless it is the one that has `drained`. Returns its id if it has drained."""
-        with contextlib.closing(await wire.connect(*address, self._secret)) as connection:
-            async with asyncio.timeout(wire.HANDSHAKE_SECONDS):
-                announce = await connection.receive()
-            if not isinstance(announce, Announce):
-                raise wire.WireError("it did not announce itself")
-            if announce.text_digest not in ("", self._text_digest):
-                raise wire.WireError("it serves a model with another tokenizer or chat template")
-            worker_id = announce.worker_id
-            if worker_id != drained and worker_id not in self.workers:
-                drained = worker_id if await self._use(connection, announce, address) else None
+        with contextlib.ExitStack() as stack:
+            first = await self._greet(address, 0, stack)
+            worker_id, ranks = first.announce.worker_id, [first]
+            for rank, port in enumerate(first.announce.rank_ports[1:] if worker_id != drained else (), 1):
+                ranks.append(await self._greet((address[0], port), rank, stack))
+            if worker_id != drained and worker_id not in self._in_use:
+                drained = worker_id if await self._use(ranks) else None
         if drained == worker_id:  # it exits once nobody is connected
             await asyncio.sleep(RESOLVE_SECONDS)
-        while worker_id in self.workers:  # it has several addresses, and another is in use
+        while worker_id in self._in_use:  # it has several addresses, and another is in use
             await asyncio.sleep(RESOLVE_SECONDS)
         return drained
 
-    async def _use(self, connection: wire.Connection[FromWorker], announce: Announce, address: Address) -> bool:
-        """Returns whether the worker left by draining, and is no longer needed."""
-        worker_id, role, fingerprint = announce.worker_id, announce.role, announce.fingerprint
-        log.info("%s worker %s joined from %s:%d", role, worker_id, *address)
+    async def _greet(self, address: Address, rank: int, stack: contextlib.ExitStack) -> _Greeted:
+        connection = stack.enter_context(contextlib.closing(await wire.connect(*address, self._secret)))
+        async with asyncio.timeout(wire.HANDSHAKE_SECONDS):
+            announce = await connection.receive()
+        if not isinstance(announce, Announce):
+            raise wire.WireError("it did not announce itself")
+        if announce.text_digest not in ("", self._text_digest):
+            raise wire.WireError("it serves a model with another tokenizer or chat template")
+        if announce.rank != rank:
+            raise wire.WireError(f"port {address[1]} belongs to rank {announce.rank} of a worker, not to rank {rank}")
+        return _Greeted(connection, announce, address)
+
+    async def _use(self, greeted: Sequence[_Greeted]) -> bool:
+        """Returns whether the worker left by draining, and is no longer needed.
+
+        No rank can take a step without the others, so the loss of one is the loss of all, and counts as one crash.
+        """
+        ranks = [self._add(*each) for each in greeted]
+        first, patient = ranks[0], greeted[0].address == _HERE
+        self._in_use.add(first.id)
+        for worker in ranks:
+            worker.ranks = ranks
+            worker.member.set("listed", self.lists(worker))
+        self.suspects.pardon(first.id)
+        self._joined.set()
+        listening = {asyncio.create_task(worker.listen(self._needs, patient=patient)): worker for worker in ranks}
+        try:
+            while listening:
+                ended, _ = await asyncio.wait(listening, return_when=asyncio.FIRST_COMPLETED)
+                for task in ended:
+                    worker = listening[task]
+                    try:
+                        task.result()
+                    except OSError as error:
+                        log.warning("%s worker %s left: %s", worker.announce.role, worker.id, error)
+                        if not worker.draining:
+                            self._blame(ranks, silent=worker.quiet or isinstance(error, SilenceError))
+                        return False
+                    log.info("%s worker %s has drained", worker.announce.role, worker.id)
+                    self._remove(listening.pop(task))
+                    worker.connection.close()
+            return True
+        finally:
+            self._in_use.remove(first.id)
+            for task, worker in listening.items():
+                if not task.cancel() and not task.cancelled():
+                    task.exception()
+                self._remove(worker)
+
+    def _add(self, connection: wire.Connection[FromWorker], announce: Announce, address: Address) -> Worker:
+        worker_id, fingerprint = announce.worker_id, announce.fingerprint
+        log.info("%s worker %s joined from %s:%d", announce.role, worker_id, *address)
         if self.routers.keys() - {fingerprint}:
             log.warning("worker %s differs from others in weights or settings, and shares no page with them", worker_id)
         router = self.routers.setdefault(fingerprint, Router(announce, self._policy))
-        worker = Worker(connection, router.add(announce), *address)
-        worker.member.set("listed", self.lists(worker))
-        self.workers[worker_id] = worker
-        self.suspects.pardon(worker_id)
-        self._joined.set()
+        worker = self.workers[worker_id] = Worker(connection, router.add(announce), *address)
         if self._follower:
             self._follower.follow(worker_id, worker.index.apply)
-        try:
-            await worker.listen(self._needs, patient=address == _HERE)
-        except OSError as error:
-            log.warning("%s worker %s left: %s", role, worker_id, error)
-            if not worker.draining:
-                self._blame(worker, silent=worker.quiet or isinstance(error, SilenceError))
-            return False
-        else:
-            log.info("%s worker %s has drained", role, worker_id)
-            return True
-        finally:
-            worker.lose_jobs()
-            if role == "decode":
-                self._decode_left = time.monotonic()
-            del self.workers[worker_id]
-            router.remove(worker.member)
-            if not router.members:
-                del self.routers[fingerprint]
-            if self._follower:
-                self._follower.forget(worker_id)
+        return worker
 
-    def _blame(self, worker: Worker, *, silent: bool) -> None:
+    def _remove(self, worker: Worker) -> None:
+        worker.lose_jobs()
+        if worker.announce.role == "decode":
+            self._decode_left = time.monotonic()
+        del self.workers[worker.id]
+        router = self.routers[worker.announce.fingerprint]
+        router.remove(worker.member)
+        if not router.members:
+            del self.routers[worker.announce.fingerprint]
+        if self._follower:
+            self._follower.forget(worker.id)
+
+    def _blame(self, ranks: Sequence[Worker], *, silent: bool) -> None:
         """A request cannot have silenced a worker that never answered it."""
-        jobs = (job for job in worker.jobs.values() if job.working and (job.accepted if silent else job.sent))
-        crashed = self.suspects.decode_crashed if worker.announce.role == "decode" else self.suspects.prefill_crashed
-        crashed(worker.id, {job.conduct for job in jobs})
+        jobs = (job for worker in ranks for job in worker.jobs.values())
+        present = {job.conduct for job in jobs if job.working and (job.accepted if silent else job.sent)}
+        decodes = ranks[0].announce.role == "decode"
+        (self.suspects.decode_crashed if decodes else self.suspects.prefill_crashed)(ranks[0].id, present)
 
     def _needs(self, worker: Worker) -> bool:
         """Whether a request is at work there, or has yet to fetch from there."""

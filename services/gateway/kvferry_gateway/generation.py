@@ -180,7 +180,7 @@ class Generation:
             apart = conduct.record.apart and waited_seconds < APART_SECONDS
             if not apart or waited_seconds >= TURN_SECONDS or suspects.goes_first(conduct):
                 policy: Disaggregate = "never" if self._spares_prefill() else self._policy
-                shunned = self._refusers | suspects.occupied(conduct) if apart else self._refusers
+                shunned = self._refusers | self._fleet.with_ranks(suspects.occupied(conduct) if apart else ())
                 if route := self._route_with_equals(policy, shunned) or self._route(policy, shunned):
                     return route
             workers = await self._fleet.decoders(self._needed_tokens(), self._fingerprint, self._cursor.starts)

@@ -161,7 +161,7 @@ class Metrics(Collector):
 
     def _worker_families(self) -> Iterator[Metric]:
         workers = self._fleet.workers
-        roles = Counter(worker.announce.role for worker in workers.values())
+        roles = Counter(worker.announce.role for worker in workers.values() if not worker.announce.rank)
         yield self._family("workers", "Connected workers.", ["role"], (((r,), roles[r]) for r in get_args(Role)))
         for name, field, description, label in _WORKER_METRICS:
             samples: list[tuple[tuple[str, ...], float]] = []

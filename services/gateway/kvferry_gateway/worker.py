@@ -106,6 +106,7 @@ class Job:
 
 class Worker:
     def __init__(self, connection: Connection[FromWorker], member: Member, host: str, port: int) -> None:
+        self.ranks = [self]  # with data-parallel attention, all that live and die with this one, in order
         self.member = member
         self.announce = member.announce
         self.index = member.index
