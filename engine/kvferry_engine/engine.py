@@ -15,6 +15,7 @@ from kvferry_engine.cache.pool import Pool
 from kvferry_engine.captures.keeper import Keeper
 from kvferry_engine.captures.replay import Replayer
 from kvferry_engine.captures.shapes import page_blocks
+from kvferry_engine.data_parallel.lockstep import Lockstep
 from kvferry_engine.fetcher import Fetcher
 from kvferry_engine.grammar import GrammarError, Grammars
 from kvferry_engine.intake import refusal, request_for
@@ -54,14 +55,17 @@ Send = Callable[[Message], None]
 
 
 class Engine:
-    def __init__(self, loaded: Loaded, backlog: Backlog, disk: Disk | None = None) -> None:
+    def __init__(
+        self, loaded: Loaded, backlog: Backlog, disk: Disk | None = None, lockstep: Lockstep | None = None
+    ) -> None:
         self.loaded = loaded
         self.requests: dict[str, Request] = {}
         self.draining = False
         self.progress = Signal()  # after anything that may have cached a page or ended a request
         layout = loaded.arena.layout
         self.pool = Pool(layout, loaded.sizes.blocks, page_blocks(loaded.captures, layout))
-        self.tiers = Tiers(self.pool, Slab(loaded.arena, loaded.sizes.slab_blocks, loaded.device, self.pool), disk)
+        slab = Slab(loaded.arena, loaded.sizes.slab_blocks, loaded.device, self.pool, loaded.followers)
+        self.tiers = Tiers(self.pool, slab, disk)
         self.saver = Saver(self.tiers, disk, self.progress) if disk else None
         self.fetcher = Fetcher(self.tiers)
         self.holder = Holder(self.tiers, self._filling, self.progress)
@@ -81,6 +85,7 @@ class Engine:
         )
         self._grammars = Grammars(loaded.folder, loaded.vocab_size)
         self._backlog = backlog
+        self._lockstep = lockstep
         self._preparing: set[Request] = set()
         self._generation_tokens = 0
         self._resumed_tokens: Counter[Origin] = Counter()
@@ -148,6 +153,11 @@ class Engine:
         """The one that the device is working on."""
         return self._flying[0][0] if self._flying else None
 
+    @property
+    def beside(self) -> list[tuple[int, int]]:
+        """The rows and the context of other ranks' requests, which make that step longer."""
+        return self._lockstep.beside if self._lockstep else []
+
     def status(self) -> Status:
         scheduler, pool, fetcher, slab = self.scheduler, self.pool, self.fetcher, self.tiers.slab
         cached: dict[Tier, int] = {
@@ -195,6 +205,8 @@ class Engine:
             if self.saver:
                 self.pool.kept = self.saver.keep
                 self._tasks.create_task(self.saver.run())
+            if self._lockstep:
+                self._lockstep.listen(self._wake.set)
             while True:
                 await self._wake.wait()
                 self._wake.clear()
@@ -257,11 +269,13 @@ class Engine:
     def _schedule(self) -> Step | None:
         step = self.scheduler.schedule()
         self.tiers.flush()
+        if not step and self._lockstep and self._lockstep.awaited:
+            return Step()  # of padding, since the other ranks need this one's share of the experts
         return step
 
     def _time(self, step: Step, seconds: float) -> None:
         rows = sum(end - start for _, start, end, _ in step.spans)
-        if rows <= len(step.spans) + SHORT_EXTENSION:
+        if 0 < rows <= len(step.spans) + SHORT_EXTENSION:
             self._step_meter.add(1, seconds)
         elif rows >= self.loaded.pace.chunk_tokens:  # a smaller chunk mostly waits for the weights
             self._prompt_meter.add(rows, seconds)

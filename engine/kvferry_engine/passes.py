@@ -33,10 +33,13 @@ class Pass:
     scored: Sequence[tuple[int, int]] = ()  # the start and end of each run of rows whose logits are wanted
     table_entries: Tensor | None = None  # [2, entries]: indices into the flattened tables, and blocks
     carried: Tensor | None = None  # [2, tokens]: rows of this step, and which of the last step's samples each takes
+    # With data-parallel attention, each rank's rows, and its tail's if any rank samples. Empty in warm-up.
+    rank_rows: tuple[int, ...] = ()
+    tail_rows: tuple[int, ...] = ()
 
 
-def _single_rows(positions: Tensor, seats: Tensor) -> Batch:
-    return Batch(positions, seats, len(seats), seats.new_full((1,), len(seats)), 0)
+def _single_rows(positions: Tensor, seats: Tensor, rank_rows: tuple[int, ...] = ()) -> Batch:
+    return Batch(positions, seats, len(seats), seats.new_full((1,), len(seats)), 0, rank_rows)
 
 
 class Passes:
@@ -75,19 +78,20 @@ class Passes:
             for layer in range(len(loads)):  # a graph cannot wait in the middle
                 await_load(layer)
             logits = self._capture(rows)()
-            in_place = sampled[-1] == len(sampled) - 1
+            in_place = not sampled or sampled[-1] == len(sampled) - 1
             return logits[: len(sampled)] if in_place else self.kernels.take_rows(logits, upload(host_tensor(sampled)))
         tokens, positions, seats = self._rows[:3, :rows]
         starts = upload(host_tensor(list(accumulate(work.chunk_lengths, initial=work.single_rows))))
-        batch = Batch(positions, seats, work.single_rows, starts, max(work.chunk_lengths, default=0))
+        batch = Batch(positions, seats, work.single_rows, starts, max(work.chunk_lengths, default=0), work.rank_rows)
         if work.whole:
             sinks = self.recorder.sinks(self._rows[3:, :rows])
             return self.kernels.run(partial(self.model.hidden, tokens, batch, await_load, sinks=sinks))
-        if not sampled:
+        if not (sampled or work.tail_rows):
             return self.kernels.run(partial(self.model.fill, tokens, batch, await_load))
-        indices = upload(host_tensor(sampled))
-        tail = Tail(indices, _single_rows(positions[indices], seats[indices]))
-        return self.kernels.run(partial(self.model.logits, tokens, batch, await_load, tail))
+        indices = upload(host_tensor(sampled or [0]))
+        tail = Tail(indices, _single_rows(positions[indices], seats[indices], work.tail_rows))
+        forward = self.model.logits if sampled else self.model.hidden
+        return self.kernels.run(partial(forward, tokens, batch, await_load, tail))
 
     def project(self, work: Pass, hidden: Tensor) -> Iterator[Tensor]:
         """The logits of each scored run, and then those of the sampled rows, if any. Each is valid until the next."""

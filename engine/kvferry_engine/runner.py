@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class _Scoring(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Inputs:
+class Inputs:
     """One step in host memory."""
 
     work: Pass
@@ -68,7 +69,7 @@ class Runner:
         self._collector = ThreadPoolExecutor(1, "results")
 
     def submit(self, step: Step, barrier: Barrier | None) -> Future[Result]:
-        launched = self._launcher.submit(self._launch, self._prepare(step, barrier))
+        launched = self._launcher.submit(self._launching(step, self._prepare(step, barrier)))
         self._last = self._collector.submit(lambda: launched.result()())
         return self._last
 
@@ -81,7 +82,11 @@ class Runner:
         self._collector.shutdown(cancel_futures=True)
         self._sampler.close()
 
-    def _prepare(self, step: Step, barrier: Barrier | None) -> _Inputs:
+    def _launching(self, step: Step, inputs: Inputs) -> Callable[[], Callable[[], Result]]:
+        """What the device's thread is to do for a step."""
+        return partial(self._launch, inputs)
+
+    def _prepare(self, step: Step, barrier: Barrier | None) -> Inputs:
         tokens: list[int] = []
         positions: list[int] = []
         seats: list[int] = []
@@ -112,6 +117,8 @@ class Runner:
             last_rows[request] = len(tokens) - 1
             if is_chunk(span):
                 chunk_lengths.append(end - start)
+        if not tokens:  # the step is another rank's
+            tokens, positions, seats = [0], [0], [-1]
         single_rows = len(tokens) - sum(chunk_lengths)
         if replayed := not chunk_lengths and not scorings and single_rows <= self._most_captured:
             padding = self._kernels.captured_rows(single_rows) - single_rows
@@ -130,7 +137,7 @@ class Runner:
             whole=bool(scorings or takes) and not replayed,
             scored=[(each.row, each.row + len(each.tokens)) for each in scorings],
         )
-        return _Inputs(work, self._sampler.prepare(sampled, self._last), scorings, takes, barrier)
+        return Inputs(work, self._sampler.prepare(sampled, self._last), scorings, takes, barrier)
 
     def _table_entries(self, step: Step) -> Tensor:
         _, seats, pages = self._arena.tables.shape
@@ -142,7 +149,7 @@ class Runner:
         ]
         return host_tensor((indices, [block for *_, page in step.new_pages for block in page.blocks]), np.int64)
 
-    def _launch(self, inputs: _Inputs) -> Callable[[], Result]:
+    def _launch(self, inputs: Inputs) -> Callable[[], Result]:
         passes, work, loads = self._passes, inputs.work, inputs.barrier.loads if inputs.barrier else ()
         if inputs.barrier:
             inputs.barrier.evictions.result()
@@ -168,7 +175,7 @@ class Runner:
         return lambda: Result(done())
 
     def _project(
-        self, hidden: Tensor, inputs: _Inputs
+        self, hidden: Tensor, inputs: Inputs
     ) -> tuple[Tensor, list[tuple[Request, int, Callable[[], list[Score]]]]]:
         """Project a few rows at a time, the sampled ones last. Returns the logits of those, and the scores to come."""
         projected, slices = self._passes.project(inputs.work, hidden), []
@@ -189,7 +196,7 @@ class Runner:
 
         def seconds(single_rows: int, chunk_length: int) -> float:
             work = blank(single_rows, chunk_length, replayed=not chunk_length and single_rows <= self._most_captured)
-            inputs = _Inputs(work, Draw.plain([Sampling(1, top_k=1)], [1]))
+            inputs = Inputs(work, Draw.plain([Sampling(1, top_k=1)], [1]))
             began = time.perf_counter()
             self._launch(inputs)()
             return time.perf_counter() - began

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import secrets
 import socket
+import time
 from contextlib import closing, suppress
 from importlib.util import find_spec
 
 from kvferry_engine.backlog import Backlog
+from kvferry_engine.data_parallel.lockstep import Stage
+from kvferry_engine.data_parallel.siblings import Siblings
 from kvferry_engine.engine import Engine
 from kvferry_engine.loading import Loaded
 from kvferry_engine.tiers.disk import Disk
@@ -39,18 +42,32 @@ LINGER_SECONDS = 30.0
 
 
 class Worker:
-    def __init__(self, settings: WorkerSettings, role: Role, loaded: Loaded, *, alone: bool = False) -> None:
-        """A worker that is `alone` has no peers, and so no NIXL agent, which would open a port."""
-        self.id = f"{role}-{secrets.token_hex(6)}"
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        role: Role,
+        loaded: Loaded,
+        *,
+        alone: bool = False,
+        siblings: Siblings | None = None,
+    ) -> None:
+        """A worker that is `alone` has no peers, and so no NIXL agent, which would open a port.
+
+        One with `siblings` is one rank of data-parallel attention.
+        """
+        self.id = f"{role}-{siblings.token}-{siblings.rank}" if siblings else f"{role}-{secrets.token_hex(6)}"
+        self._lockstep = siblings.lockstep if siblings else None
         disk = None
         if settings.disk_cache_dir:
-            disk = Disk(settings.disk_cache_dir, role, settings.disk_cache_size, settings.local_workers)
+            ranks = len(siblings.ports) if siblings else 1
+            capacity = settings.disk_cache_size and -(-settings.disk_cache_size // ranks)
+            disk = Disk(settings.disk_cache_dir, role, capacity, settings.local_workers * ranks)
             log.info("disk cache: %s of %s used in %s", format_size(disk.used), format_size(disk.capacity), disk.folder)
         elif settings.disk_cache_size:
             raise SetupError("--disk-cache-size needs --disk-cache-dir")
         limits = loaded.limits
         backlog = Backlog(limits.seats, limits.tokens, settings.max_queued_requests, settings.max_queued_tokens)
-        self.engine = engine = Engine(loaded, backlog, disk)
+        self.engine = engine = Engine(loaded, backlog, disk, self._lockstep)
         self._settings = settings
         self._secret = settings.fleet_secret.get_secret_value()
         self._readers: set[Reader] = set()
@@ -81,6 +98,8 @@ class Worker:
             seats=loaded.limits.seats,
             captures=dict.fromkeys(loaded.capturable)
             | {each.kind: (each.layers, each.width) for each in loaded.captures},
+            rank=siblings.rank if siblings else 0,
+            rank_ports=siblings.ports if siblings else [],
         )
 
     async def run(self) -> None:
@@ -111,8 +130,10 @@ class Worker:
 
     async def save(self, seconds: float) -> None:
         """Wait until the disk has the pages of the requests that have ended, but no longer than `seconds`."""
-        saver = self.engine.saver
+        saver, deadline = self.engine.saver, time.monotonic() + seconds
         await self.engine.progress.until(lambda: not saver or not saver.unsaved_pages, seconds)
+        if self._lockstep:  # the first rank to exit ends them all
+            await self._lockstep.reach(Stage.SAVED, deadline - time.monotonic())
 
     async def drain(self) -> None:
         """Take no more requests, and return once nobody needs this worker, while `run` goes on.
@@ -136,6 +157,8 @@ class Worker:
             if not await engine.progress.until(lambda: released() or not quiet(), LINGER_SECONDS):
                 break
         log.info("%s has drained", self.id)
+        if self._lockstep:  # the other ranks cannot finish their requests without this one
+            await self._lockstep.reach(Stage.DRAINED)
 
     async def _admit(self, stream: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
