@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from kvferry_engine.cache.layout import LayerCache
 from kvferry_engine.models.layers import Norm
+from kvferry_engine.models.quantized.cutting import picked
+from kvferry_engine.models.shards import head_rows
 from kvferry_engine.models.stream import Stream
 from kvferry_engine.models.weights import Weights
 from kvferry_kernels.interface import Attend, PagedKV, Rope
@@ -20,8 +23,9 @@ from kvferry_protocol.reach import Chunked, Reach, Sliding
 class Attention:
     projection: Any  # queries, then whichever of keys and values the layer computes
     output: Any
-    heads: int
-    kind: LayerCache
+    heads: int  # on this rank
+    kv_heads: int  # likewise
+    kind: LayerCache  # of all ranks together
     rope: Rope
     attend: Attend
     q_norm: Norm | None = None
@@ -44,21 +48,30 @@ class Attention:
         scale: float | None = None,
         sinks: Tensor | None = None,
         stored: tuple[str, ...] = ("k_proj", "v_proj"),
-        order: Tensor | None = None,
+        interleaved: bool = False,
         qkv_bias: bool = False,
         fused: str | None = None,
     ) -> Self:
-        """With `stored` of only k_proj, the keys serve as values too. `fused` names one matrix that has them all."""
+        """With `stored` of only k_proj, the keys serve as values too. `fused` names one matrix that has them all.
+
+        An `interleaved` checkpoint rotates neighbours together, where the kernels rotate the halves of a head.
+        """
         heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         bias = getattr(config, "attention_bias", False)
         outputs = {"q_proj": heads * head_dim} | dict.fromkeys(stored, kv_heads * head_dim)
-        if fused:
-            outputs = {fused: sum(outputs.values())}
+        own, own_kv = weights.kernels.ranks.heads(heads), weights.kernels.ranks.heads(kv_heads)
+        rows = {"q_proj": head_rows(own, head_dim)} | dict.fromkeys(stored, head_rows(own_kv, head_dim))
+        order = None
+        if interleaved:
+            pairs = torch.arange(sum(map(len, rows.values()))).view(-1, head_dim // 2, 2)
+            order = torch.cat((pairs[: -len(own_kv)].mT.flatten(), pairs[-len(own_kv) :].flatten()))
+        sinks = None if sinks is None else picked(sinks, own).clone()
         window = reach.window if isinstance(reach, Sliding) else 0
         return cls(
-            weights.linear(config.hidden_size, outputs, bias=bias or qkv_bias, order=order),
-            weights.linear(heads * head_dim, {"o_proj": config.hidden_size}, bias=bias),
-            heads,
+            weights.linear(config.hidden_size, outputs, bias=bias or qkv_bias, order=order, kept=rows, fused=fused),
+            weights.summand("o_proj", config.hidden_size, heads * head_dim, rows["q_proj"], bias=bias),
+            len(own),
+            len(own_kv),
             LayerCache(reach, kv_heads, head_dim),
             rope,
             Attend(scale or head_dim**-0.5, window, reach.size if isinstance(reach, Chunked) else 0, sinks),
@@ -66,7 +79,7 @@ class Attention:
 
     def store(self, x: Tensor, stream: Stream) -> Tensor:
         """Write the rows' keys and values, and return their queries."""
-        kernels, kv_heads = stream.kernels, self.kind.kv_heads
+        kernels, kv_heads = stream.kernels, self.kv_heads
         heads = kernels.linear(x, self.projection).view(x.shape[0], -1, self.kind.head_dim)
         if self.partial_rope:
             kernels.rotate(heads[:, : self.heads + kv_heads], stream.rotation(self.partial_rope))
@@ -83,7 +96,7 @@ class Attention:
 
     def read(self, q: Tensor, stream: Stream) -> Tensor:
         attended = stream.kernels.attention(q, (self.shares or self).cache, stream.batch, self.attend)
-        return stream.kernels.linear(attended, self.output)
+        return stream.after_attention(stream.kernels.linear(attended, self.output))
 
 
 def _normed(norm: Norm | None, x: Tensor) -> Tensor:

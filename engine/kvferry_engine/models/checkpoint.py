@@ -48,7 +48,8 @@ def text_model_name(name: str) -> str:
 
 
 class SafetensorsCheckpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, identified: bool = True) -> None:
+        """If it is to be `identified`, the files are hashed while the model loads. Otherwise only when asked."""
         index = folder / "model.safetensors.index.json"
         try:
             names = (
@@ -59,7 +60,8 @@ class SafetensorsCheckpoint:
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise SetupError(f"could not read safetensors weights in {folder}: {error}") from error
         self._where = {text_model_name(name): (path, name) for path, name in stored}
-        self._digests = ThreadPoolExecutor(thread_name_prefix="digest").map(_digest, self._paths)
+        each = ThreadPoolExecutor(thread_name_prefix="digest").map if identified else map
+        self._digests = each(_digest, self._paths)
 
     def tensor(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
         if name not in self._where:

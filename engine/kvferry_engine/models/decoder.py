@@ -18,6 +18,7 @@ from kvferry_engine.models.attention import Attention
 from kvferry_engine.models.latent import LatentAttention
 from kvferry_engine.models.layers import GatedMlp, Mixture, Norm
 from kvferry_engine.models.stream import NO_SINKS, Sinks, Stream
+from kvferry_engine.models.vocabulary import Vocabulary
 from kvferry_engine.models.weights import Weights
 from kvferry_kernels.interface import Batch
 from kvferry_protocol.messages import CaptureKind
@@ -74,8 +75,10 @@ class Decoder:
         # A tied matrix may be saved under either name: AutoAWQ keeps the head's.
         stored = [name for name in ("model.embed_tokens", "lm_head") if weights.has(name)]
         tied = config.tie_word_embeddings and len(stored) < 2
-        self._embedding = weights.linear(hidden, {stored[0] if tied and stored else "model.embed_tokens": vocab_size})
-        self._head = self._embedding if tied else weights.linear(hidden, {"lm_head": vocab_size})
+        self._embedding = Vocabulary(
+            weights, stored[0] if tied and stored else "model.embed_tokens", vocab_size, hidden
+        )
+        self._head = self._embedding if tied else Vocabulary(weights, "lm_head", vocab_size, hidden)
         self._logit_cap = getattr(config, "final_logit_softcapping", None)
 
     @property
@@ -124,13 +127,13 @@ class Decoder:
         return stream.normed(self._norm, update)
 
     def project(self, hidden: Tensor) -> Tensor:
-        logits = self.kernels.linear(hidden, self._head)
+        logits = self._head.logits(hidden)
         if self._logit_cap:
             self.kernels.soft_cap(logits, self._logit_cap)
         return logits
 
     def begin(self, tokens: Tensor, batch: Batch) -> Stream:
-        return Stream(self.kernels, batch, self.kernels.embed(tokens, self._embedding))
+        return Stream(self.kernels, batch, self._embedding.embed(tokens))
 
     def _store(self, stream: Stream, before: Hook) -> Tensor:
         before(0)

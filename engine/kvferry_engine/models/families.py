@@ -14,7 +14,9 @@ from transformers import AutoConfig, PreTrainedConfig
 from kvferry_engine.models import deepseek, gemma3, gemma4, gpt_oss, granite, llama, llama4, mixtral, phi3, qwen
 from kvferry_engine.models.decoder import Decoder
 from kvferry_engine.models.reaches import check_patterns
+from kvferry_engine.models.shards import check_parallel
 from kvferry_engine.models.weights import Weights
+from kvferry_kernels.ranks import ALONE, Ranks
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
 from kvferry_protocol.model_types import check_model_type
@@ -94,7 +96,7 @@ def parse_config(fields: dict[str, Any]) -> PreTrainedConfig:
     return config
 
 
-def row_values(config: PreTrainedConfig) -> int:
+def row_values(config: PreTrainedConfig, ranks: Ranks = ALONE) -> int:
     """A generous count of the activations that one row of a step has alive at once."""
 
     def field(*names: str) -> int:
@@ -109,8 +111,11 @@ def row_values(config: PreTrainedConfig) -> int:
     latent_head = 2 * (field("kv_lora_rank") + field("qk_head_dim") + field("v_head_dim"))
     indexer = field("index_n_heads") * (field("index_head_dim") + 1) + field("index_topk")
     latent = config.num_attention_heads * latent_head + 2 * field("q_lora_rank") + indexer
-    return 12 * config.hidden_size + 3 * inner + experts * per_expert + shared + 4 * layer_inputs + latent
+    # The other ranks' rows pass through this one's slice of the experts, which is narrower only on the inside.
+    gathered = (ranks.size - 1) * (experts + 6) * config.hidden_size if ranks.dp_attention else 0
+    return 12 * config.hidden_size + 3 * inner + experts * per_expert + shared + 4 * layer_inputs + latent + gathered
 
 
 def build_model(config: PreTrainedConfig, weights: Weights) -> Decoder:
+    check_parallel(config, weights.kernels.ranks.size, weights.kernels.ranks.dp_attention)
     return FAMILIES[config.model_type](config, weights)

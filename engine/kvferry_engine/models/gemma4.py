@@ -16,6 +16,7 @@ from kvferry_engine.models.layers import GatedMlp, Mixture, Norm, activation_nam
 from kvferry_engine.models.reaches import layer_reaches
 from kvferry_engine.models.rope import load_rope
 from kvferry_engine.models.stream import Stream
+from kvferry_engine.models.vocabulary import Vocabulary
 from kvferry_engine.models.weights import Weights
 from kvferry_kernels.interface import Batch, Rope, Router
 from kvferry_protocol.errors import SetupError
@@ -84,7 +85,9 @@ class _WithLayerInputs(Gemma3):
         super().__init__(weights, config, layers)
         model, hidden = weights / "model", config.hidden_size
         self._size = size = config.hidden_size_per_layer_input
-        self._inputs = model.linear(len(layers) * size, {"embed_tokens_per_layer": config.vocab_size_per_layer_input})
+        self._inputs = Vocabulary(
+            model, "embed_tokens_per_layer", config.vocab_size_per_layer_input, len(layers) * size
+        )
         self._projection = model.linear(hidden, {"per_layer_model_projection": len(layers) * size})
         # The projection is to be divided by the root of `hidden`, which a norm notices only through its epsilon.
         self._projection_norm = Norm.load(model / "per_layer_projection_norm", size, config.rms_norm_eps * hidden)
@@ -92,7 +95,7 @@ class _WithLayerInputs(Gemma3):
     def begin(self, tokens: Tensor, batch: Batch) -> Stream:
         kernels, stream = self.kernels, super().begin(tokens, batch)
         projected = kernels.linear(stream.residual, self._projection).view(tokens.shape[0], -1, self._size)
-        embedded = scaled_embedding(kernels, kernels.embed(tokens, self._inputs), self._size)
+        embedded = scaled_embedding(kernels, self._inputs.embed(tokens), self._size)
         stream.layer_inputs = kernels.add(self._projection_norm(projected).flatten(1), embedded, 0.5**0.5)
         return stream
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from torch import Tensor
 from transformers import PreTrainedConfig
 
 from kvferry_engine.models.attention import Attention
@@ -11,8 +10,7 @@ from kvferry_engine.models.layers import Mixture
 from kvferry_engine.models.reaches import layer_reaches
 from kvferry_engine.models.rope import load_rope
 from kvferry_engine.models.weights import Weights
-from kvferry_kernels.interface import ClampedSwiglu, Experts, Router
-from kvferry_kernels.matrices import rearranged
+from kvferry_kernels.interface import ClampedSwiglu, Router
 from kvferry_protocol.reach import Reach
 
 
@@ -30,19 +28,10 @@ def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
 
 def _mixture(weights: Weights, config: PreTrainedConfig) -> Mixture:
     count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-    own = weights / "experts"
-
-    def gate_then_up(rows: Tensor) -> Tensor:
-        """The checkpoint alternates their outputs."""
-        return rows.unflatten(1, (inner, 2)).transpose(1, 2).flatten(1, 2)
-
-    gate_up = own.pack(
-        rearranged(own.stack("gate_up_proj", count, 2 * inner, hidden, transposed=True), gate_then_up),
-        gate_then_up(own.tensor("gate_up_proj_bias", count, 2 * inner)),
-    )
-    down = own.pack(
-        own.stack("down_proj", count, hidden, inner, transposed=True), own.tensor("down_proj_bias", count, hidden)
-    )
     activation = ClampedSwiglu(getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0))
-    experts, scorer = Experts(gate_up, down, activation), weights.scorer("router", count, hidden, bias=True)
-    return Mixture(scorer, Router(config.num_experts_per_tok, "softmax"), experts)
+    experts = (weights / "experts").stacked_experts(
+        count, hidden, inner, activation, transposed=True, alternating=True, bias=True
+    )
+    return Mixture(
+        weights.scorer("router", count, hidden, bias=True), Router(config.num_experts_per_tok, "softmax"), experts
+    )

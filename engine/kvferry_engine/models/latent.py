@@ -1,7 +1,8 @@
 """DeepSeek's latent attention, and the indexer that makes it sparse.
 
 Keys and values are never expanded from the latent. Each head's key matrix is applied to its query instead, and its
-value matrix to the attended latent, so all heads read the same few cached numbers.
+value matrix to the attended latent, so all heads read the same few cached numbers. Tensor parallelism divides the
+heads, so every rank has the whole cache, and the whole indexer that chooses from it.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from kvferry_engine.cache.layout import LatentCache
 from kvferry_engine.models.layers import Norm
+from kvferry_engine.models.shards import head_rows
 from kvferry_engine.models.stream import Stream
 from kvferry_engine.models.weights import Weights
 from kvferry_kernels.interface import Latents, PagedRows, Rope
@@ -53,7 +55,9 @@ class LatentAttention:
     cache: tuple[PagedRows, ...]  # one for each of `kind.parts`, set once the cache is sized
 
     def __init__(self, weights: Weights, config: PreTrainedConfig, rope: Rope, indexer: Indexer | None) -> None:
-        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        hidden, all_heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        own = weights.kernels.ranks.heads(all_heads)
+        heads, value = len(own), config.v_head_dim
         latent, rotary, plain = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim
         self.kind = LatentCache(latent, rotary, indexer.size if indexer else 0)
         self.indexer, self._rope, self._heads = indexer, rope, heads
@@ -73,13 +77,16 @@ class LatentAttention:
         # Every head's plain part comes first and then every head's rotary part, so that each is one view.
         outputs = torch.arange(heads * (plain + rotary)).view(heads, -1)
         order = torch.cat((outputs[:, :plain].flatten(), outputs[:, plain + turned].flatten()))
-        self._queries = weights.linear(rank or hidden, {"q_b_proj" if rank else "q_proj": len(order)}, order=order)
+        name, kept = "q_b_proj" if rank else "q_proj", head_rows(own, plain + rotary)
+        sizes = {name: all_heads * (plain + rotary)}
+        self._queries = weights.linear(rank or hidden, sizes, order=order, kept={name: kept})
         self._q_widths = heads * plain, heads * rotary
 
         # The keys' half is used transposed, across the groups that share a scale, so this matrix is kept plain.
-        up = weights.plain("kv_b_proj", heads * (plain + config.v_head_dim), latent).view(heads, -1, latent)
+        up = weights.plain("kv_b_proj", all_heads * (plain + value), latent, head_rows(own, plain + value))
+        up = up.unflatten(0, (heads, -1))
         self._keys, self._values = weights.pack(up[:, :plain].mT), weights.pack(up[:, plain:])
-        self._output = weights.linear(heads * config.v_head_dim, {"o_proj": hidden}, bias=bias)
+        self._output = weights.summand("o_proj", hidden, all_heads * value, head_rows(own, value), bias=bias)
 
     def store(self, x: Tensor, stream: Stream) -> Tensor:
         """Write the rows' cache. The queries are large, so `read` makes them from x, for the rows that need them."""
@@ -101,7 +108,8 @@ class LatentAttention:
         kernels.rotate(rotary, cos_sin)
         q, cache = kernels.linear_heads(plain, self._keys), Latents(*self.cache[:2])
         attended = kernels.latent_attention(q, rotary, cache, stream.batch, self._scale, selected)
-        return kernels.linear(kernels.linear_heads(attended, self._values).flatten(1), self._output)
+        values = kernels.linear_heads(attended, self._values).flatten(1)
+        return stream.after_attention(kernels.linear(values, self._output))
 
 
 def _yarn_sharpening(config: PreTrainedConfig) -> float:

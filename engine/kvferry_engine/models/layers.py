@@ -45,20 +45,21 @@ class GatedMlp:
     def __init__(
         self, weights: Weights, hidden: int, inner: int, activation: str, *, bias: bool = False, fused: bool = False
     ) -> None:
-        self._activation, self._inner = activation_named(activation), inner
-        outputs = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
-        self._gate_up = weights.linear(hidden, outputs, bias=bias)
-        self._down = weights.linear(inner, {"down_proj": hidden}, bias=bias)
+        self._activation = activation_named(activation)
+        self._gate_up, self._down, self._inner = weights.gated_pair(hidden, inner, bias=bias, fused=fused)
 
     def __call__(self, x: Tensor, stream: Stream) -> Tensor:
-        kernels = stream.kernels
+        return stream.after_feed_forward(self.part(stream.before_feed_forward(x), stream.kernels))
+
+    def part(self, x: Tensor, kernels: Kernels[Any]) -> Tensor:
+        """What this rank adds to the output."""
         gate, up = kernels.linear(x, self._gate_up).split_with_sizes((self._inner, self._inner), 1)
         return kernels.linear(kernels.gated(gate, up, self._activation), self._down)
 
 
 @dataclass(frozen=True, slots=True)
 class Mixture:
-    """A mixture of experts."""
+    """A mixture of experts. Each rank has a slice of every expert, so all are equally busy whatever the routing."""
 
     scorer: Any  # the matrix that gives each expert's logit
     router: Router
@@ -83,13 +84,13 @@ class Mixture:
         return cls(weights.scorer("gate", count, hidden), Router(top_k, "softmax"), experts)
 
     def __call__(self, x: Tensor, stream: Stream, routed_by: Tensor | None = None) -> Tensor:
-        kernels = stream.kernels
+        kernels, x = stream.kernels, stream.before_feed_forward(x)
         score = kernels.wide_linear if self.wide_logits else kernels.linear
-        logits = score(x if routed_by is None else routed_by, self.scorer)
+        logits = score(x if routed_by is None else stream.before_feed_forward(routed_by), self.scorer)
         chosen, shares = kernels.route(logits, self.router)
         if self.softmax_of_all:
             _, every_share = kernels.route(logits, Router(logits.shape[1], "softmax"))
             shares = every_share[:, : self.router.top_k]
-        stream.capture("routed_experts", chosen)
+        stream.capture("routed_experts", stream.own_rows(chosen))
         routed = kernels.experts(x, self.experts, chosen, shares)
-        return kernels.add(self.shared(x, stream), routed) if self.shared else routed
+        return stream.after_feed_forward(kernels.add(self.shared.part(x, kernels), routed) if self.shared else routed)

@@ -18,19 +18,16 @@ from kvferry_protocol.reach import Reach
 
 
 def build(config: PreTrainedConfig, weights: Weights) -> Decoder:
-    kernels, head_dim, kv_heads = weights.kernels, config.head_dim, config.num_key_value_heads
+    kernels, head_dim = weights.kernels, config.head_dim
     rope = load_rope(config, kernels.device)
     no_rope = Rope(torch.zeros_like(rope.frequencies))
     temperature = replace(no_rope, growth=config.attn_scale, period=config.floor_scale)
     if config.use_qk_norm:
         rope = replace(rope, magnitude=1.0)  # the norm follows the rotation there, and comes before it here
-    # The checkpoint rotates neighbours together; the kernels rotate the halves of a head. Values keep their order.
-    outputs = torch.arange((config.num_attention_heads + 2 * kv_heads) * head_dim).view(-1, head_dim // 2, 2)
-    order = torch.cat((outputs[:-kv_heads].mT.flatten(), outputs[-kv_heads:].flatten()))
 
     def layer(index: int, reach: Reach) -> Layer:
         own, rotated = weights / "model.layers" / index, config.no_rope_layers[index]
-        attention = Attention.load(own / "self_attn", config, reach, rope if rotated else no_rope, order=order)
+        attention = Attention.load(own / "self_attn", config, reach, rope if rotated else no_rope, interleaved=True)
         if rotated and config.use_qk_norm:
             attention.q_norm = attention.k_norm = Norm.unscaled(kernels, head_dim, config.rms_norm_eps)
         if not rotated and config.attn_temperature_tuning:

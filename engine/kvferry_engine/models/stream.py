@@ -50,6 +50,39 @@ class Stream:
         if sink := self.sinks.get(kind):
             self.kernels.put_rows(choices, sink.out[:, self.layer], sink.places)
 
+    def after_attention(self, part: Tensor) -> Tensor:
+        """The output of all heads, from that of this rank's."""
+        if self.kernels.ranks.divide_attention:
+            self.kernels.all_reduce(part)
+        return part
+
+    def before_feed_forward(self, x: Tensor) -> Tensor:
+        """The rows of all ranks, since each has a part of every feed-forward layer."""
+        return self.kernels.gather_rows(x, self._rank_rows) if self._rank_rows else x
+
+    def after_feed_forward(self, part: Tensor) -> Tensor:
+        """The whole layer's output for this rank's rows."""
+        if self.kernels.ranks.size == 1:
+            return part
+        if self._rank_rows:
+            return self.kernels.scatter_rows(part, self._rank_rows)
+        self.kernels.all_reduce(part)
+        return part
+
+    def own_rows(self, gathered: Tensor) -> Tensor:
+        if not (rank_rows := self._rank_rows):
+            return gathered
+        rank = self.kernels.ranks.rank
+        return gathered.narrow(0, sum(rank_rows[:rank]), rank_rows[rank])
+
+    @property
+    def _rank_rows(self) -> tuple[int, ...]:
+        """Empty unless ranks have rows of their own. A batch that does not say how many has as many on each."""
+        ranks = self.kernels.ranks
+        if ranks.size == 1 or not ranks.dp_attention:
+            return ()
+        return self.batch.rank_rows or (len(self.residual),) * ranks.size
+
     def narrowed(self, rows: Tensor, batch: Batch) -> Stream:
         assert not self.sinks, "the rows left out would have no captures"
         layer_inputs = None if self.layer_inputs is None else self.kernels.take_rows(self.layer_inputs, rows)

@@ -14,6 +14,7 @@ from torch import Tensor
 from kvferry_engine.models.checkpoint import FLOATS, Checkpoint, typed
 from kvferry_engine.models.quantized.schemes import Kind, Scheme
 from kvferry_kernels.matrices import Format, Matrix, Quantized
+from kvferry_kernels.ranks import ALONE, Ranks
 from kvferry_protocol.errors import SetupError
 
 _BYTE_FORMATS: dict[torch.dtype, Format] = {torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
@@ -24,6 +25,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each o
 class Reader:
     checkpoint: Checkpoint
     scheme: Scheme
+    ranks: Ranks = ALONE  # they share the search for NaN, so that none reads all the weights
 
     def has(self, module: str) -> bool:
         return any(self.checkpoint.has(f"{module}.{name}") for name in ("weight", "qweight", "weight_packed"))
@@ -54,7 +56,7 @@ class Reader:
         if codes.dtype in FLOATS:
             return codes.mT if transposed else codes
         format = _BYTE_FORMATS[codes.dtype]
-        if format == "fp8" and not codes.is_meta and _has_nan(codes):
+        if format == "fp8" and not codes.is_meta and _has_nan(codes.tensor_split(self.ranks.size)[self.ranks.rank]):
             raise SetupError(f"the checkpoint's {name} has NaN in it")
         scales_name = f"{name}_scale_inv" if self.checkpoint.has(f"{name}_scale_inv") else f"{name}_scale"
         scales = self._scales(scales_name, len(shape))
@@ -165,7 +167,7 @@ class Reader:
 
 def _has_nan(codes: Tensor) -> bool:
     """FP8's two NaNs are the largest byte, read as signed and as unsigned."""
-    return bool(codes.view(torch.int8).max() == 127 or codes.view(torch.uint8).max() == 255)
+    return len(codes) > 0 and bool(codes.view(torch.int8).max() == 127 or codes.view(torch.uint8).max() == 255)
 
 
 def _bytes(words: Tensor) -> Tensor:
