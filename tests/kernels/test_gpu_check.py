@@ -34,6 +34,7 @@ def test_every_part_runs_offline_without_a_gpu(tmp_path):
         "a mask and 0 edits each, 2 rows",
         "logprobs with 20 alternatives, 2 rows",
         "of a plain download",
+        "not measured: tensor parallelism and data-parallel attention",
         "ok     an answer after a handover matches transformers",
         "ok     of 33 tokens, the 2 pages that decode can see crossed",
         "ok     of 33 tokens, the 3 pages that decode can see crossed",  # with a window in one layer of two

@@ -36,7 +36,7 @@ class LayerTable:
         self.stride_bytes = first.stride(0) * first.element_size() if self.rows > 1 else self.row_bytes
         self.addresses = tuple(buffer.data_ptr() for buffer in self.buffers)
         self.alignment = math.gcd(16, self.row_bytes, self.stride_bytes, *self.addresses)
-        self._pointers: dict[torch.device, Tensor] = {}
+        self._offsets: dict[torch.device, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.buffers)
@@ -45,11 +45,18 @@ class LayerTable:
     def pinned(self) -> bool:
         return all(buffer.is_pinned() for buffer in self.buffers)
 
-    def pointers(self, device: torch.device) -> Tensor:
-        """The addresses as int64 on the device that copies, which for pinned buffers is not their own."""
-        if device not in self._pointers:
-            self._pointers[device] = torch.tensor(self.addresses, dtype=torch.int64, device=device)
-        return self._pointers[device]
+    @cached_property
+    def base(self) -> Tensor:
+        """The first element's bytes. ROCm maps registered memory elsewhere, and Triton translates a tensor."""
+        first = self.buffers[0].detach()
+        return first.as_strided((min(first.numel(), 1),), (1,)).view(torch.uint8)
+
+    def offsets(self, device: torch.device) -> Tensor:
+        """Each buffer's distance from `base`, on the device that copies, which for pinned buffers is not their own."""
+        if device not in self._offsets:
+            distances = [address - self.addresses[0] for address in self.addresses]
+            self._offsets[device] = torch.tensor(distances, dtype=torch.int64, device=device)
+        return self._offsets[device]
 
 
 @dataclass(frozen=True, slots=True)
