@@ -1,6 +1,6 @@
 """Builds full-size models on the meta device, and compares the tensors that they read with the published ones.
 
-    python -m tests.engine.published FOLDER
+    python -m tests.engine.published FOLDER [--tensor-parallel-size N ...] [--enable-dp-attention]
 
 FOLDER has a folder with a config.json for each model. What a checkpoint holds is worked out without the engine: the
 names and shapes are those that transformers would save, and a quantized format's are laid over them.
@@ -19,6 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from kvferry_engine.models.families import build_model, parse_config, read_config
 from kvferry_engine.models.quantized.schemes import choose_scheme
 from kvferry_engine.models.weights import Weights
+from kvferry_kernels.ranks import ALONE, Ranks
 from kvferry_kernels.reference import ReferenceKernels
 from kvferry_protocol.errors import SetupError
 
@@ -84,12 +85,24 @@ class _MetaKernels(ReferenceKernels):
         return weight
 
 
+def _build(folder, checkpoint, ranks):
+    fields, kernels = read_config(folder, {}), _MetaKernels(torch.device("meta"), torch.bfloat16)
+    kernels.ranks = ranks
+    weights = Weights(checkpoint, kernels, choose_scheme(fields))
+    build_model(parse_config(fields), weights)
+    return weights.packed_bytes
+
+
+def rank_bytes(folder, tensors, ranks):
+    """The bytes of matrices that one rank holds, by format."""
+    return _build(folder, _MetaCheckpoint(tensors), ranks)
+
+
 def differences(folder, tensors):
     """How what the engine reads for the config in `folder` differs from `tensors`."""
-    fields, checkpoint = read_config(folder, {}), _MetaCheckpoint(tensors)
-    kernels = _MetaKernels(torch.device("meta"), torch.bfloat16)
+    checkpoint = _MetaCheckpoint(tensors)
     try:
-        build_model(parse_config(fields), Weights(checkpoint, kernels, choose_scheme(fields)))
+        _build(folder, checkpoint, ALONE)
     except SetupError as error:
         return [str(error)]
     return [f"{name} is never read" for name in sorted(checkpoint.unread)]
@@ -98,7 +111,10 @@ def differences(folder, tensors):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    configs = sorted(parser.parse_args().folder.glob("*/config.json"))
+    parser.add_argument("--tensor-parallel-size", type=int, nargs="+", default=[], help="also size the last rank")
+    parser.add_argument("--enable-dp-attention", action="store_true")
+    arguments = parser.parse_args()
+    configs = sorted(arguments.folder.glob("*/config.json"))
     if not configs:
         parser.error("no folder in it has a config.json")
     failed = False
@@ -108,6 +124,9 @@ def main():
         size = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in tensors.values())
         print(f"{config.parent.name}: {len(tensors):,} tensors, {size:,} bytes: {faults[:5] or 'match'}", flush=True)
         failed |= bool(faults)
+        for count in arguments.tensor_parallel_size:
+            ranks = Ranks(count - 1, count, dp_attention=arguments.enable_dp_attention)
+            print(f"  the last of {count} ranks: {dict(rank_bytes(config.parent, tensors, ranks))}", flush=True)
     return int(failed)
 
 

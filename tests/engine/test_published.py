@@ -5,8 +5,9 @@ import torch
 from transformers import AutoConfig
 
 from kvferry_engine.models.families import FAMILIES
+from kvferry_kernels.ranks import ALONE, Ranks
 from kvferry_protocol.model_types import TEXT_TYPES
-from tests.engine.published import differences, published_tensors
+from tests.engine.published import differences, published_tensors, rank_bytes
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 # transformers' defaults are each family's published sizes. More layers and experts would only repeat these.
@@ -47,6 +48,22 @@ def test_a_quantized_family_reads_its_codes_and_scales(tmp_path, model_type, qua
     tensors = published_tensors(tmp_path)
     assert f"model.layers.3.{name}" in tensors
     assert differences(tmp_path, tensors) == []
+
+
+@pytest.mark.parametrize(
+    ("model_type", "quantization"), [("deepseek_v32", FP8), ("gpt_oss", {"quant_method": "mxfp4"})]
+)
+def test_one_of_eight_ranks_holds_about_an_eighth_of_a_quantized_family(tmp_path, model_type, quantization):
+    save_config(tmp_path, model_type, quantization_config=quantization)
+    tensors = published_tensors(tmp_path)
+    whole, part = (rank_bytes(tmp_path, tensors, ranks) for ranks in (ALONE, Ranks(7, 8)))
+    assert part.keys() == whole.keys()
+    copied = sum(
+        torch.Size(shape).numel() * dtype.itemsize
+        for name, (shape, dtype) in tensors.items()
+        if "indexer" in name or "_a_proj" in name
+    )
+    assert part.total() - copied == pytest.approx((whole.total() - copied) / 8, rel=0.07)
 
 
 def test_a_missing_a_misshapen_and_an_unread_tensor_are_each_found(tmp_path):
