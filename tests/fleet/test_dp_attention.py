@@ -156,6 +156,16 @@ def test_each_rank_answers_while_the_other_is_idle(decode_only, model, fields):
     eventually(lambda: (counted(decode_only, "decode", "generation_tokens") >= before + 6).all())
 
 
+@pytest.mark.parametrize("fields", [{}, CAPTURES], ids=["plain", "captures"])
+def test_one_rank_only_fills_pages_while_the_other_decodes(decode_only, model, fields):
+    prompt = prompt_of(5, f"beside {fields}")
+    stream = decode_only.events(prompt, 80)
+    answer = next(stream)["token_ids"]
+    ask(decode_only, model, prompt_of(400, f"filled {fields}"), 2, **fields)
+    answer += [token for event in stream for token in event["token_ids"]]
+    assert (len(answer), worst_shortfall(model, prompt, answer)) == (80, 0)
+
+
 def test_ranks_with_uneven_batches_fill_score_capture_and_decode_in_the_same_steps(decode_only, model):
     kinds = [{}, {}, CAPTURES, {"echo": True, "logprobs": 1}, {}]
     lengths = [1, 300, 17, 130, 64, 3, 200, 65, 40, 250, 16]
@@ -168,7 +178,7 @@ def test_ranks_with_uneven_batches_fill_score_capture_and_decode_in_the_same_ste
                 asked.append(pool.submit(ask, decode_only, deepcopy(model), prompt, 2 + 3 * index, **kinds[index % 5]))
 
     asked = []
-    interrupted(decode_only, model, "uneven", others)
+    interrupted(decode_only, model, "uneven", others, 150)
     assert [each.result() for each in asked] == [0] * len(lengths)
 
 
@@ -218,9 +228,9 @@ def test_ranks_that_are_all_idle_take_no_steps(ranked):
         return sum(process.num_ctx_switches().voluntary for process in processes)
 
     eventually(lambda: not any(each["running"] or each["unsaved_pages"] for each in ranked.workers()))
-    before = wakes()
+    began, before = time.monotonic(), wakes()
     time.sleep(0.5)
-    assert wakes() - before < 100  # for timers; each step would wake every rank's event loop
+    assert wakes() - before < 200 * (time.monotonic() - began)  # for timers; each step wakes every rank's event loop
 
 
 def test_killing_a_rank_mid_stream_loses_no_request_and_leaves_no_process(ranked, decode_only, model):
