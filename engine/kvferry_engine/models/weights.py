@@ -113,7 +113,7 @@ class Weights:
         kept: Kept = share
         if isinstance(down, Quantized) and down.order is not None and len(share) < inner:
             # The inner size may come in any order. In act-order's own, the groups stay whole.
-            down, kept = replace(down, order=None), picked(down.order, share).long()
+            kept, down = picked(down.order, share).long(), replace(down, order=None)
         outputs = dict.fromkeys(("gate_proj", "up_proj"), inner)
         gate_up = self.linear(
             hidden, outputs, bias=bias, kept=dict.fromkeys(outputs, kept), fused="gate_up_proj" if fused else None
