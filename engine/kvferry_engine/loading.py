@@ -27,7 +27,7 @@ from kvferry_engine.models.shards import check_parallel
 from kvferry_engine.models.weights import Weights
 from kvferry_engine.passes import Passes
 from kvferry_engine.ranks.following import Follower
-from kvferry_engine.ranks.group import Group, start_group
+from kvferry_engine.ranks.group import Group, rank_environments, start_group
 from kvferry_engine.ranks.leading import Followers, JointPasses, LeadingPasses
 from kvferry_engine.runner import Pace, Runner
 from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT
@@ -104,8 +104,11 @@ def start_ranks(
     """Start the ranks that the settings ask for besides this one, as `start_group` does, if they suit the model."""
     if settings.tensor_parallel_size == 1:
         return None
-    config = parse_config(read_config(model_folder(settings, weights=False), settings.hf_overrides))
-    check_parallel(config, settings.tensor_parallel_size, settings.enable_dp_attention)
+    # Whatever can be refused without the weights is, since a model that needs several devices takes hours to download.
+    rank_environments(settings)
+    fields = read_config(model_folder(settings, weights=False), settings.hf_overrides)
+    check_parallel(parse_config(fields), settings.tensor_parallel_size, settings.enable_dp_attention)
+    choose_scheme(fields, settings.quantization)
     # They get the folder, so that all load one revision and none asks the hub again.
     folder = model_folder(settings, weights=settings.load_format != "dummy")
     settings = settings.model_copy(update={"model": str(folder), "revision": None})

@@ -30,6 +30,11 @@ from kvferry_protocol.settings import WorkerSettings
 _LINKS = 2
 _PASS_TIMEOUT = timedelta(minutes=30)  # a first pass compiles kernels
 _HOST_TIMEOUT = timedelta(days=3650)  # a rank may wait for another to load, or for work
+_NCCL_DEFAULTS = {
+    # Multicast stops NCCL's start on hosts that cannot bind it, and has gathered out of order from reordered GPUs.
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_RUNTIME_CONNECT": "0",  # or each algorithm would take its buffers at first use, after the cache has its own
+}
 
 
 class Brief(msgspec.Struct):
@@ -96,13 +101,16 @@ class Group:
             self.slab_file = -1
 
     def _nccl(self, rank: int) -> dist.ProcessGroup:
-        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        os.environ.update(_NCCL_DEFAULTS | dict(os.environ) | {"NCCL_SOCKET_IFNAME": "lo"})
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _PASS_TIMEOUT
         group = self._group("model", rank, "cuda", dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL, options)
         self.watch.aborts.append(group.abort)  # Gloo notices a closed socket, but NCCL's kernels would spin on
         # NCCL takes its buffers at the first collective, which must come before the GPU's memory is measured.
         group.allreduce([torch.zeros(1, device="cuda")]).wait()
+        if self.settings.enable_dp_attention:  # those between each pair of ranks wait for the first exchange
+            sent = torch.zeros((group.size(), 2**20), device="cuda")
+            dist.all_to_all_single(torch.empty_like(sent), sent, group=group)
         torch.cuda.synchronize()
         return group
 
@@ -114,6 +122,14 @@ class Group:
         return group
 
 
+def rank_environments(settings: WorkerSettings) -> list[dict[str, str]]:
+    """The variables that give each rank its device. It refuses a machine that cannot run them all."""
+    size = settings.tensor_parallel_size
+    if sys.platform != "linux":
+        raise SetupError("--tensor-parallel-size above 1 needs Linux")
+    return gpu_environments(size) if uses_gpu(settings.device) else [{}] * size
+
+
 def start_group(
     settings: WorkerSettings, policy: object, entry: Callable[..., object], *, own_process: bool = True
 ) -> Group:
@@ -122,9 +138,7 @@ def start_group(
     If a rank fails, so does this process; or, unless that is the worker's `own_process`, its next step.
     """
     size = settings.tensor_parallel_size
-    if sys.platform != "linux":
-        raise SetupError("--tensor-parallel-size above 1 needs Linux")
-    environments = gpu_environments(size) if uses_gpu(settings.device) else [{}] * size
+    environments = rank_environments(settings)
     # The store's file is never closed: torch opens its path again whenever it frees the store.
     store, slab = os.memfd_create("kvferry-ranks"), os.memfd_create("kvferry-slab")
     shared = [store, slab]
