@@ -49,6 +49,7 @@ def main(settings: ServeSettings) -> None:
     check_gpus(settings, gpus)
     with bind(settings.host, settings.port, listen=True) as listener:
         address, port, *_ = listener.getsockname()
+        _check_before_download(settings)
         changes = {
             # Children get the folder, so they all load one revision and none of them asks the hub again.
             "model": str(
@@ -67,6 +68,17 @@ def main(settings: ServeSettings) -> None:
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
         with contextlib.suppress(asyncio.CancelledError):
             asyncio.run(_serve(settings.model_copy(update=changes), gpus, listener, host, began))
+
+
+def _check_before_download(settings: ServeSettings) -> None:
+    """Workers check their sizes too, but only once the weights are here."""
+    sizes = sorted({settings.ranks(role) for role in settings.roles})
+    if (sizes != [1] or settings.enable_dp_attention) and not os.path.isdir(settings.model):
+        from kvferry_engine.loading import check_config  # only now, since it takes seconds
+
+        folder = supported_model_folder(settings, settings.hf_overrides, weights=False)
+        for size in sizes:
+            check_config(folder, settings, size)
 
 
 def _fit_to_install(settings: ServeSettings) -> ServeSettings:

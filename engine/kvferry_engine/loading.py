@@ -40,7 +40,7 @@ from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import log
 from kvferry_protocol.messages import CaptureKind
 from kvferry_protocol.model_files import model_folder, text_digest
-from kvferry_protocol.settings import Role, WorkerSettings
+from kvferry_protocol.settings import EngineSettings, Role, WorkerSettings
 
 LAYOUT_VERSION = 1  # raise it whenever the same settings would put different bytes in a block
 
@@ -98,17 +98,26 @@ def follow(settings: WorkerSettings, policy: Policy, group: Group) -> NoReturn:
     Follower(group, rank.passes, rank.sizes.slab_blocks * rank.passes.arena.layout.block_bytes).run()
 
 
+def check_config(folder: Path, settings: EngineSettings, size: int) -> None:
+    """Refuse what the config alone rules out, since a model that needs several devices can take hours to download."""
+    fields = read_config(folder, settings.hf_overrides)
+    check_parallel(parse_config(fields), size, settings.enable_dp_attention)
+    choose_scheme(fields, settings.quantization)
+
+
+def check_ranks(settings: WorkerSettings) -> None:
+    """Refuse ranks that do not suit this machine or the model. It fetches no weights."""
+    rank_environments(settings)
+    check_config(model_folder(settings, weights=False), settings, settings.tensor_parallel_size)
+
+
 def start_ranks(
     settings: WorkerSettings, policy: Policy, entry: Callable[..., object] = follow, *, own_process: bool = True
 ) -> Group | None:
     """Start the ranks that the settings ask for besides this one, as `start_group` does, if they suit the model."""
     if settings.tensor_parallel_size == 1:
         return None
-    # Whatever can be refused without the weights is, since a model that needs several devices takes hours to download.
-    rank_environments(settings)
-    fields = read_config(model_folder(settings, weights=False), settings.hf_overrides)
-    check_parallel(parse_config(fields), settings.tensor_parallel_size, settings.enable_dp_attention)
-    choose_scheme(fields, settings.quantization)
+    check_ranks(settings)
     # They get the folder, so that all load one revision and none asks the hub again.
     folder = model_folder(settings, weights=settings.load_format != "dummy")
     settings = settings.model_copy(update={"model": str(folder), "revision": None})

@@ -21,7 +21,7 @@ from kvferry.offline.progress import progress_bar
 from kvferry.offline.settings import naming_keywords, read_settings
 from kvferry.plan import ServeSettings
 from kvferry_decode.main import POLICY as DECODE
-from kvferry_engine.loading import Policy, load, start_ranks
+from kvferry_engine.loading import Policy, check_ranks, load, start_ranks
 from kvferry_engine.sizing import StepLimits
 from kvferry_engine.worker import Worker
 from kvferry_gateway.access import Tenants
@@ -109,9 +109,11 @@ class LLM:
 
 
 def _assemble(settings: ServeSettings) -> tuple[Worker, _Parts]:
+    shared = {name: value for name, value in settings if name in WorkerSettings.model_fields}
+    if settings.tensor_parallel_size > 1:
+        check_ranks(WorkerSettings(**shared))
     folder = supported_model_folder(settings, settings.hf_overrides, weights=settings.load_format != "dummy")
     text = ModelText(folder, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser)
-    shared = {name: value for name, value in settings if name in WorkerSettings.model_fields}
     own = WorkerSettings(**shared | {"model": str(folder)})
     # The caller may be inside either mode, and buffers made there would be of no use to the engine's threads.
     with torch.inference_mode(False), torch.device("cpu"):
