@@ -70,7 +70,7 @@ class Group:
 
     def new_host_group(self, name: str, rank: int, timeout: timedelta = _HOST_TIMEOUT) -> dist.ProcessGroup:
         """A Gloo group, for one thread of each rank. All ranks ask for it at the same time."""
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], timeout
         return self._group(name, rank, "cpu", dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo, options)
 
