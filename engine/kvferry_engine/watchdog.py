@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import faulthandler
 import os
+from collections.abc import Iterable
 
 from kvferry_engine.engine import Engine
 from kvferry_engine.scheduler import Step
@@ -21,8 +22,10 @@ _SLACK = 10
 _DOUBLING_CONTEXT = 2048  # no model's attention costs as much as the rest of a token in a shorter context
 
 
-def allowed_seconds(step: Step, tokens_per_second: float) -> float:
-    tokens = sum((end - start) * (1 + end / _DOUBLING_CONTEXT) for _, start, end, _ in step.spans)
+def allowed_seconds(step: Step, tokens_per_second: float, beside: Iterable[tuple[int, int]] = ()) -> float:
+    """`beside` has the rows and the context of what other ranks run in the same step."""
+    own = [(end - start, end) for _, start, end, _ in step.spans]
+    tokens = sum(rows * (1 + context / _DOUBLING_CONTEXT) for rows, context in (*own, *beside))
     return LEAST_STEP_SECONDS + _SLACK * tokens / tokens_per_second
 
 
@@ -34,7 +37,9 @@ async def watch(engine: Engine) -> None:
         faulthandler.dump_traceback_later(LOOP_SECONDS, exit=True)
         await asyncio.sleep(TICK_SECONDS)
         step, ticks = (step, ticks + 1) if engine.step is step else (engine.step, 0)
-        if step and ticks * TICK_SECONDS > allowed_seconds(step, engine.status().prompt_tokens_per_second):
+        if step and ticks * TICK_SECONDS > allowed_seconds(
+            step, engine.status().prompt_tokens_per_second, engine.beside
+        ):
             log.error("a step has not ended after %.0f s, so this worker exits", ticks * TICK_SECONDS)
             faulthandler.dump_traceback()
             os._exit(1)

@@ -12,8 +12,9 @@ from typer.main import get_command
 
 from benchmarks.servers import KVFERRY
 from kvferry import flags
+from kvferry.machine import count_amd_gpus
 from kvferry.main import app
-from kvferry.plan import ServeSettings, plan_gateway, plan_workers
+from kvferry.plan import ServeSettings, check_gpus, plan_gateway, plan_workers
 from kvferry_operator.settings import OperatorSettings
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.settings import GatewaySettings, WorkerSettings
@@ -132,6 +133,42 @@ def test_workers_are_spread_over_the_gpus_and_told_how_many_share_theirs(gpus, e
     members = plan_workers(ServeSettings(model="m", decode=2), [1, 2, 3], gpus, tmp_path)
     assert [member.command for member in members] == ["decode", "decode", "prefill"]
     assert [(m.env.get("CUDA_VISIBLE_DEVICES"), m.env["KVFERRY_DEVICE_WORKERS"]) for m in members] == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "sizes", "expected"),
+    [
+        ("0123", (2, None), [("0,1", "2", "1"), ("2,3", "2", "1")]),
+        ("57", (2, None), [("5,7", "2", "2"), ("5,7", "2", "2")]),
+        ("012", (1, 2), [("0", "1", "1"), ("1,2", "2", "1")]),
+        ("012", (2, 1), [("0,1", "2", "1"), ("2", "1", "1")]),
+        ("012", (2, 2), [("0,1", "2", "2"), ("2,0", "2", "2")]),
+    ],
+)
+def test_each_rank_of_a_worker_gets_a_gpu_of_its_own(gpus, sizes, expected, tmp_path):
+    settings = ServeSettings(model="m", tensor_parallel_size=sizes[0], prefill_tensor_parallel_size=sizes[1])
+    envs = [member.env for member in plan_workers(settings, [1, 2], list(gpus), tmp_path)]
+    names = "CUDA_VISIBLE_DEVICES", "KVFERRY_TENSOR_PARALLEL_SIZE", "KVFERRY_DEVICE_WORKERS"
+    assert [tuple(env[name] for name in names) for env in envs] == expected
+    assert all(env["HIP_VISIBLE_DEVICES"] == env["CUDA_VISIBLE_DEVICES"] for env in envs)
+
+
+@pytest.mark.parametrize("name", ["tensor_parallel_size", "prefill_tensor_parallel_size"])
+def test_more_ranks_than_gpus_are_refused_by_the_flag_that_asks_for_them(name):
+    with pytest.raises(SetupError, match=f"^--{name.replace('_', '-')} is 4, but only 2 GPUs are visible"):
+        check_gpus(ServeSettings(model="m", **{name: 4}), ["0", "1"])
+
+
+def test_amd_gpus_are_those_whose_device_files_are_there(tmp_path, monkeypatch):
+    monkeypatch.delenv("ROCR_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    for node, (simds, minor) in enumerate([(0, 0), (1216, 128), (1216, 136), (1216, 144)]):
+        folder = tmp_path / f"sys/class/kfd/kfd/topology/nodes/{node}"
+        folder.mkdir(parents=True)
+        (folder / "properties").write_text(f"simd_count {simds}\ndrm_render_minor {minor}\n")
+        if minor != 136:
+            (tmp_path / f"dev/dri/renderD{minor}").touch()
+    assert count_amd_gpus(tmp_path) == 2
 
 
 def assert_one_error(result, *words):
