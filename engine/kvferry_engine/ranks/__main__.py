@@ -3,7 +3,8 @@
 import ctypes
 import signal
 import sys
-from multiprocessing.connection import Connection
+
+from kvferry_engine.ranks.link import Link
 
 _PR_SET_PDEATHSIG = 1
 
@@ -16,4 +17,4 @@ signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 from kvferry_engine.ranks.member import main  # noqa: E402 (it takes seconds)
 
-main(Connection(int(sys.argv[1])))
+main(Link(int(sys.argv[1])))

@@ -7,13 +7,13 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from typing import NoReturn
 
 import torch
 
 from kvferry_engine.passes import Passes
 from kvferry_engine.ranks.group import Group
+from kvferry_engine.ranks.link import Link
 from kvferry_engine.ranks.orders import unpack_copy, unpack_pass
 from kvferry_engine.tiers.copier import Copier, Gate
 
@@ -73,5 +73,5 @@ class Follower:
         _answer(self._copy_link)
 
 
-def _answer(link: Connection) -> None:
+def _answer(link: Link) -> None:
     link.send_bytes(b"")

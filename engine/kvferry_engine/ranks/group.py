@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import msgspec
@@ -21,6 +20,7 @@ import torch
 import torch.distributed as dist
 from pydantic import SecretStr
 
+from kvferry_engine.ranks.link import Link
 from kvferry_engine.ranks.watch import MembersWatch, Watch
 from kvferry_kernels.devices import gpu_environments, uses_gpu
 from kvferry_kernels.ranks import Ranks
@@ -53,7 +53,7 @@ class Brief(msgspec.Struct):
 class Group:
     """One rank's hold on the others."""
 
-    def __init__(self, settings: WorkerSettings, brief: Brief, watch: Watch, links: list[list[Connection]]) -> None:
+    def __init__(self, settings: WorkerSettings, brief: Brief, watch: Watch, links: list[list[Link]]) -> None:
         self.settings = settings  # these name the model's folder and the ranks' core table
         self.links = links  # rank 0 has two to each other rank, and those have their two to rank 0
         self.slab_file = brief.slab  # empty, and shared by all ranks
@@ -148,7 +148,7 @@ def start_group(
     values = {name: value.get_secret_value() if isinstance(value, SecretStr) else value for name, value in settings}
     brief = Brief(0, values, policy, f"{entry.__module__}:{entry.__name__}", own_process, store, slab, [])
 
-    def start(rank: int, ours: Connection, theirs: Sequence[Connection]) -> subprocess.Popen[bytes]:
+    def start(rank: int, ours: Link, theirs: Sequence[Link]) -> subprocess.Popen[bytes]:
         lifeline, *links = (end.fileno() for end in theirs)
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvferry_engine.ranks", str(lifeline)],
@@ -161,7 +161,7 @@ def start_group(
         ours.send_bytes(msgspec.msgpack.encode(msgspec.structs.replace(brief, rank=rank, links=links)))
         return child
 
-    ends = [list(zip(*(Pipe() for _ in range(1 + _LINKS)), strict=True)) for _ in range(1, size)]
+    ends = [list(zip(*(Link.pair() for _ in range(1 + _LINKS)), strict=True)) for _ in range(1, size)]
     starts = [partial(start, rank, ours[0], theirs) for rank, (ours, theirs) in enumerate(ends, 1)]
     watch = MembersWatch(starts, [ours[0] for ours, _ in ends], own_process)
     return Group(settings, brief, watch, [list(ours[1:]) for ours, _ in ends])

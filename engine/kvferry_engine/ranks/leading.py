@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
 from typing import Any
 
 from torch import Tensor
@@ -17,13 +16,14 @@ from kvferry_engine.cache.arena import Arena
 from kvferry_engine.cache.pool import Page
 from kvferry_engine.passes import Pass, Passes
 from kvferry_engine.ranks.group import Group
+from kvferry_engine.ranks.link import Link
 from kvferry_engine.ranks.orders import Direction, pack_copy, pack_pass
 from kvferry_engine.tiers.copier import Copier, Gate
 from kvferry_kernels.devices import Device
 
 
 class _Links:
-    def __init__(self, links: Sequence[Connection]) -> None:
+    def __init__(self, links: Sequence[Link]) -> None:
         self._links = links
 
     def order(self, message: bytes) -> None:

@@ -6,19 +6,19 @@ import os
 import pkgutil
 import sys
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 import msgspec
 
 from kvferry_engine.loading import Policy
 from kvferry_engine.ranks.group import Brief, Group
+from kvferry_engine.ranks.link import Link
 from kvferry_engine.ranks.watch import LeaderWatch
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.logs import configure_logging
 from kvferry_protocol.settings import WorkerSettings
 
 
-def main(lifeline: Connection) -> None:
+def main(lifeline: Link) -> None:
     try:
         brief = msgspec.msgpack.decode(lifeline.recv_bytes(), type=Brief)
         settings, policy = WorkerSettings(**brief.settings), msgspec.convert(brief.policy, Policy)
@@ -28,7 +28,7 @@ def main(lifeline: Connection) -> None:
         )
         entry = pkgutil.resolve_name(brief.entry)
         watch = LeaderWatch(lifeline, brief.own_process)
-        entry(settings, policy, Group(settings, brief, watch, [[Connection(fd) for fd in brief.links]]))
+        entry(settings, policy, Group(settings, brief, watch, [[Link(fd) for fd in brief.links]]))
     except SetupError as error:
         with suppress(OSError):
             lifeline.send_bytes(str(error).encode())

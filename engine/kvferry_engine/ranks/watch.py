@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
 
 import psutil
 
+from kvferry_engine.ranks.link import Link, readable
 from kvferry_protocol.logs import log
 
 TICK_SECONDS = 0.5
@@ -63,14 +63,14 @@ class Watch:
 class LeaderWatch(Watch):
     """Another rank's watch on rank 0, whose own watchdog sees to everything but being stopped."""
 
-    def __init__(self, lifeline: Connection, own_process: bool) -> None:
+    def __init__(self, lifeline: Link, own_process: bool) -> None:
         super().__init__(own_process)
         threading.Thread(target=self._run, args=(os.getppid(), lifeline), name="ranks", daemon=True).start()
 
-    def _run(self, pid: int, lifeline: Connection) -> None:
+    def _run(self, pid: int, lifeline: Link) -> None:
         with suppress(OSError, psutil.Error):
             leader = _Peer(pid)
-            while not lifeline.poll(TICK_SECONDS):
+            while not readable([lifeline], TICK_SECONDS):
                 lifeline.send_bytes(b"")
                 if self._own_process and (trouble := leader.tick(beats=False)):
                     log.error("rank 0 %s, so this worker ends", trouble)
@@ -83,7 +83,7 @@ class MembersWatch(Watch):
     """Rank 0's watch on the others, which it also starts: Linux kills them when the thread that did so ends."""
 
     def __init__(
-        self, starts: Sequence[Callable[[], subprocess.Popen[bytes]]], lifelines: list[Connection], own_process: bool
+        self, starts: Sequence[Callable[[], subprocess.Popen[bytes]]], lifelines: list[Link], own_process: bool
     ) -> None:
         super().__init__(own_process)
         self.children: list[subprocess.Popen[bytes]] = []
@@ -128,7 +128,7 @@ class MembersWatch(Watch):
         """Which peer is in trouble, and how. None if its lifeline has closed."""
         due = time.monotonic()
         while True:
-            heard = wait(self._lifelines, max(due - time.monotonic(), 0))
+            heard = readable(self._lifelines, max(due - time.monotonic(), 0))
             for index, lifeline in enumerate(self._lifelines):
                 if lifeline in heard:
                     try:
