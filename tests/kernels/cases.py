@@ -169,6 +169,7 @@ class Step:
     sharpness: float = 1.0  # scales the scores
     apart: bool = False  # whether keys are allocated apart from the queries, and serve as the values too
     gap: int = 0  # elements between blocks, never touched
+    shared: tuple = ()  # (entry, another entry, tokens): the first has the whole pages of that prefix from the second
 
     def first_seen(self, position):
         first = max(0, position - self.window + 1) if self.window else 0
@@ -181,7 +182,6 @@ def check_attention(kernels, step):
     runs = [(len(spans) - 1 - index, *span) if span else (-1, 0, 1) for index, span in enumerate(spans)]
     page, dim = step.page_size, step.head_dim
     starts = {seat: step.first_seen(first) // page * page for seat, first, _ in runs if seat >= 0}
-    history = [(seat, starts[seat], first - starts[seat]) for seat, first, _ in runs if first > starts.get(seat, 0)]
     longest = max(first + rows for _, first, rows in runs)
 
     held = [
@@ -193,6 +193,14 @@ def check_attention(kernels, step):
     table = torch.zeros(len(spans), longest // page + 5, dtype=torch.int32)  # stale entries name block 0
     for (seat, index), block in zip(held, torch.randperm(len(held)) + 1, strict=True):
         table[seat, index] = block
+
+    owned = dict(starts)
+    for entry, source, tokens in step.shared:
+        seat, lender = runs[entry][0], runs[source][0]
+        first, end = starts[seat] // page, tokens // page
+        assert starts[lender] <= starts[seat] and tokens <= min(runs[entry][1], runs[source][1])
+        table[seat, first:end], owned[seat] = table[lender, first:end], max(starts[seat], end * page)
+    history = [(seat, owned[seat], first - owned[seat]) for seat, first, _ in runs if first > owned.get(seat, 0)]
 
     dtype = activation_dtype(kernels)
     widths = [step.heads, step.kv_heads, step.kv_heads]
@@ -231,7 +239,18 @@ def check_attention(kernels, step):
 
 MIXED = Step(singles=((37, 1), None, (0, 1), (14, 3)), chunks=((0, 19), (45, 22), (16, 1)))
 FAR = Step(singles=((150, 1), (3, 1), (63, 2), None), chunks=((0, 45), (117, 40)))
+# Two prefixes whose rows take turns. One branches again, and has a seat with drafts and one that ends where it does.
+SHARED = Step(
+    singles=((170, 1), (100, 1), None, (165, 3), (96, 1), (130, 1), (7, 1), (80, 1)),
+    shared=((3, 0, 160), (4, 1, 96), (5, 0, 64), (7, 0, 80)),
+)
 STEPS = {
+    "shared_prefixes": SHARED,
+    "shared_prefixes_with_sinks_beside_a_chunk": replace(SHARED, sinks=True, chunks=((20, 9),)),
+    "shared_prefixes_in_a_window": replace(SHARED, window=150, shared=((0, 3, 160), (4, 1, 96), (5, 7, 80))),
+    "shared_prefixes_in_local_chunks": Step(singles=((190, 5), (185, 1), (180, 2)), chunk=96, shared=((1, 0, 176),)),
+    "drafts": Step(singles=((300, 17), (30, 4)), heads=3, kv_heads=1),
+    "drafts_in_a_window": Step(singles=((90, 16),), window=9),
     "single_rows": Step(singles=((0, 1), (15, 1), (16, 1), (17, 1), None, (100, 1), None)),
     "only_padding": Step(singles=(None, None)),
     "long_single_rows": Step(singles=((1100, 1), (5, 1)), heads=2, kv_heads=1),

@@ -1,8 +1,8 @@
 """Attention over pages in place, with a softmax that is carried from one span of pages to the next.
 
-A task takes the queries that share one KV head, for one single row or for a few consecutive rows of a chunk. It reads
-only the table entries and the values that one of those rows can see. When there are too few single rows to occupy the
-cores, each row's context is cut into splits, which a second call merges.
+A task takes the queries that share one KV head, for a few consecutive rows of a chunk or for a bundle of single rows
+(see `sharing.py`). It reads only the table entries and the values that one of those rows can see, each once.
+Of the tasks that split a bundle's context, the last to finish merges their states.
 """
 
 from __future__ import annotations
@@ -12,10 +12,27 @@ from typing import NamedTuple
 from numpy import float32
 from torch import Tensor
 
-from kvferry_kernels.cpu.compiler import Floats, Ints, Routine, native
-from kvferry_kernels.cpu.intrinsics import LANES, address, at, exp, larger, longs_at, prefetch, widen
+from kvferry_kernels.cpu.compiler import Floats, Ints, Longs, Routine, native
+from kvferry_kernels.cpu.intrinsics import LANES, address, at, atomic_increment, exp, larger, longs_at, prefetch, widen
 from kvferry_kernels.cpu.pages import Pages, pages_of
 from kvferry_kernels.cpu.product import CACHE_LINE, RUN_WORDS, Rows, Runs, multiply, set_run
+from kvferry_kernels.cpu.sharing import (
+    COMMON,
+    END,
+    FIRST,
+    JOB_WORDS,
+    MEMBER_WORDS,
+    ROW,
+    SIZE,
+    SPLIT,
+    SPLITS,
+    START,
+    STATES,
+    Plan,
+    Sight,
+    first_seen,
+    plan_rows,
+)
 from kvferry_kernels.cpu.tape import Tape, rows_of
 from kvferry_kernels.interface import Attend, Batch, PagedKV
 
@@ -29,19 +46,19 @@ PEAK, TOTAL = 0, 1
 
 
 class _Layer(NamedTuple):
-    positions: Ints
-    seats: Ints
     sinks: Floats
     scale: float
-    window: int
-    chunk: int
     group: int  # query heads for each KV head
 
 
-@native
-def _first_seen(layer: _Layer, position: int) -> int:
-    first = max(0, position - layer.window + 1) if layer.window else 0
-    return max(first, position - position % layer.chunk) if layer.chunk else first
+class _Queries(NamedTuple):
+    """The queries of one KV head in some members' rows."""
+
+    members: Longs
+    rows: int
+    head: int
+    scaled: Floats
+    states: Rows
 
 
 @native
@@ -70,40 +87,30 @@ def weigh(scores: Floats, count: int, first: int, end: int, state: Floats, head_
 
 
 @native
-def _attend(
-    workspace: Floats,
-    states: Rows,
-    q: Rows,
-    pages: Pages,
-    layer: _Layer,
-    head: int,
-    row: int,
-    rows: int,
-    first: int,
-    end: int,
-) -> None:
-    """Fill the states of the queries of KV head `head` in `rows` rows, over positions `first` to `end`."""
-    head_dim, page_size, count = pages.head_dim, pages.page_size, rows * layer.group
+def _begin(own: _Queries, q: Rows, layer: _Layer, head_dim: int) -> None:
+    for query in range(own.rows * layer.group):
+        row = own.members[query // layer.group * MEMBER_WORDS + ROW]
+        source = at(q.data, row * q.stride + (own.head * layer.group + query % layer.group) * head_dim)
+        scaled, state = at(own.scaled, query * head_dim), at(own.states.data, query * own.states.stride)
+        for index in range(head_dim):
+            scaled[index] = source[index] * layer.scale
+            state[index] = 0
+        state[head_dim + PEAK], state[head_dim + TOTAL] = UNSEEN, 0
+
+
+@native
+def _attend(workspace: Floats, own: _Queries, pages: Pages, sight: Sight, group: int, first: int, end: int) -> None:
+    """Add positions `first` to `end`, whose pages all the rows have in common, to their states."""
+    head_dim, page_size, count = pages.head_dim, pages.page_size, own.rows * group
+    head, queries, states = own.head, Rows(own.scaled, head_dim), own.states
     span_pages = max(1, _SPAN_TOKENS // page_size)
     runs = longs_at(address(workspace, 0))
     zeros = Rows(at(workspace, _RUNS_FLOATS), 0)
-    queries = Rows(at(zeros.data, page_size), head_dim)
-    scores = Rows(at(queries.data, count * head_dim), span_pages * page_size + LANES)
+    scores = Rows(at(zeros.data, page_size), span_pages * page_size + LANES)
     for token in range(page_size):
         zeros.data[token] = 0
-    for query in range(count):
-        source = at(
-            q.data, (row + query // layer.group) * q.stride + (head * layer.group + query % layer.group) * head_dim
-        )
-        state = at(states.data, query * states.stride)
-        for index in range(head_dim):
-            queries.data[query * head_dim + index] = source[index] * layer.scale
-            state[index] = 0
-        state[head_dim + PEAK], state[head_dim + TOTAL] = UNSEEN, 0
-    if first >= end:
-        return
 
-    table = at(pages.table, layer.seats[row] * pages.table_stride)
+    table = at(pages.table, sight.seats[own.members[ROW]] * pages.table_stride)
     keys, values = at(pages.keys, head * head_dim * page_size), at(pages.values, head * head_dim * page_size)
     first_page, end_page = first // page_size, (end + page_size - 1) // page_size
     # Scoring a span prefetches its values, and summing those prefetches the next span's keys. This starts the chain.
@@ -118,10 +125,10 @@ def _attend(
             set_run(runs, 0, block * pages.key_stride, head_dim, address(values, block * pages.value_stride))
             page_scores = Rows(at(scores.data, page * page_size), scores.stride)
             multiply(page_scores, queries, Runs(keys, runs, 1, page_size, LANES), zeros, count, page_size // LANES)
-        for offset in range(rows):
-            position = layer.positions[row + offset]
-            low, high = max(first, _first_seen(layer, position)) - base, min(end, position + 1) - base
-            for query in range(offset * layer.group, (offset + 1) * layer.group):
+        for offset in range(own.rows):
+            position = sight.positions[own.members[offset * MEMBER_WORDS + ROW]]
+            low, high = max(first, first_seen(sight, position)) - base, min(end, position + 1) - base
+            for query in range(offset * group, (offset + 1) * group):
                 state = at(states.data, query * states.stride)
                 weigh(at(scores.data, query * scores.stride), taken * page_size, low, high, state, head_dim)
         for page in range(taken):
@@ -140,6 +147,30 @@ def _attend(
                     states.data[query * states.stride + index] += (
                         scores.data[query * scores.stride + token - base] * value
                     )
+
+
+@native
+def _attend_all(
+    workspace: Floats, own: _Queries, pages: Pages, sight: Sight, group: int, split: int, splits: int
+) -> None:
+    """Members' tables form a tree. Take one split of each branch, with all the rows that pass through it."""
+    for start in range(own.rows):
+        members = at(own.members, start * MEMBER_WORDS)
+        # What comes before `known` is read with an earlier member.
+        known, end, rows = max(members[FIRST], members[COMMON]), members[END], 0
+        while end > known:
+            rows += 1
+            first = max(known, members[rows * MEMBER_WORDS + COMMON]) if start + rows < own.rows else known
+            if first < end:
+                page, count = first // pages.page_size, (end - 1) // pages.page_size + 1 - first // pages.page_size
+                low = max(first, (page + count * split // splits) * pages.page_size)
+                high = min(end, (page + count * (split + 1) // splits) * pages.page_size)
+                scaled = at(own.scaled, start * group * pages.head_dim)
+                states = Rows(at(own.states.data, start * group * own.states.stride), own.states.stride)
+                if low < high:
+                    branch = _Queries(members, rows, own.head, scaled, states)
+                    _attend(workspace, branch, pages, sight, group, low, high)
+                end = first
 
 
 @native
@@ -170,52 +201,48 @@ def _attention(
     partial: Rows,
     q: Rows,
     pages: Pages,
+    sight: Sight,
     layer: _Layer,
-    single_rows: int,
-    splits: int,
+    plan: Plan,
     chunk_starts: Ints,
     chunks: int,
     pieces: int,
     piece_rows: int,
 ) -> None:
-    """Tasks are each chunk's pieces, latest and so costliest first, and then each single row's splits."""
+    """Tasks are each chunk's pieces, latest and so costliest first, and then the jobs of the single rows."""
     work, head = divmod(task, pages.kv_heads)
-    if work < chunks * pieces:
+    index = work - chunks * pieces
+    if index < 0:
         chunk, piece = divmod(work, pieces)
         row = chunk_starts[chunk] + (pieces - 1 - piece) * piece_rows
-        rows, split, splits = min(piece_rows, chunk_starts[chunk + 1] - row), 0, 1
-        if rows <= 0:
-            return
+        rows, split, splits, held = min(piece_rows, chunk_starts[chunk + 1] - row), 0, 1, 0
+        members = longs_at(address(workspace, 0))
+        for nth in range(rows):
+            member = at(members, nth * MEMBER_WORDS)
+            end = sight.positions[row + rows - 1] + 1 if sight.seats[row] >= 0 else 0
+            member[ROW], member[FIRST], member[END] = row + nth, first_seen(sight, sight.positions[row]), end
+            member[COMMON] = end if nth else 0
     else:
-        row, split = divmod(work - chunks * pieces, splits)
-        rows = 1
-    first, end = 0, 0
-    if layer.seats[row] >= 0:
-        first, end = _first_seen(layer, layer.positions[row]), layer.positions[row + rows - 1] + 1
-    count = rows * layer.group
-    states = Rows(workspace, partial.stride)
+        job = at(plan.jobs, index * JOB_WORDS)
+        rows, split, splits, held = job[SIZE], job[SPLIT], job[SPLITS], job[STATES]
+        members = at(plan.members, job[START] * MEMBER_WORDS)
+    if rows <= 0:
+        return
+    count, size = rows * layer.group, partial.stride
+    scaled = at(workspace, piece_rows * LANES)
+    states = at(scaled, count * size)
+    spare = at(states, count * size)
     if splits > 1:
-        length = ((end - first) // (splits * pages.page_size) + 1) * pages.page_size
-        start = first - first % pages.page_size + split * length
-        first, end = max(first, start), end if split == splits - 1 else min(end, start + length)
-        states = Rows(
-            at(partial.data, (task - chunks * pieces * pages.kv_heads) * count * states.stride), states.stride
-        )
-    _attend(at(workspace, count * states.stride), states, q, pages, layer, head, row, rows, first, end)
-    if splits == 1:
+        states = at(partial.data, (held * layer.group * pages.kv_heads + head * splits * count) * size)
+    own = _Queries(members, rows, head, scaled, Rows(at(states, split * count * size), size))
+    _begin(own, q, layer, pages.head_dim)
+    _attend_all(spare, own, pages, sight, layer.group, split, splits)
+    if splits == 1 or atomic_increment(plan.finished, (index - split) * pages.kv_heads + head) % splits == 0:
         for query in range(count):
+            row = members[query // layer.group * MEMBER_WORDS + ROW]
             query_head = head * layer.group + query % layer.group
-            target = at(out.data, (row + query // layer.group) * out.stride + query_head * pages.head_dim)
-            _finish(target, Rows(at(states.data, query * states.stride), 0), 1, layer, query_head, pages.head_dim)
-
-
-@Routine
-def _merge(
-    row: int, workspace: Floats, out: Rows, partial: Rows, layer: _Layer, heads: int, head_dim: int, splits: int
-) -> None:
-    for head in range(heads):
-        states = Rows(at(partial.data, (row * splits * heads + head) * partial.stride), heads * partial.stride)
-        _finish(at(out.data, row * out.stride + head * head_dim), states, splits, layer, head, head_dim)
+            target = at(out.data, row * out.stride + query_head * pages.head_dim)
+            _finish(target, Rows(at(states, query * size), count * size), splits, layer, query_head, pages.head_dim)
 
 
 def attention(tape: Tape, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
@@ -224,20 +251,22 @@ def attention(tape: Tape, q: Tensor, cache: PagedKV, batch: Batch, attend: Atten
     if head_dim != pages.head_dim or heads % pages.kv_heads:
         raise ValueError(f"{heads} heads of size {head_dim} cannot read {pages.kv_heads} of size {pages.head_dim}")
     group = heads // pages.kv_heads
-    layer = _Layer(batch.positions, batch.seats, attend.sinks, attend.scale, attend.window, attend.chunk, group)
+    sight = Sight(batch.positions, batch.seats, attend.window, attend.chunk)
     chunks = batch.chunk_starts.shape[0] - 1 if rows > singles else 0
     piece_rows = max(1, _TASK_QUERIES // group)
     pieces = -(-batch.longest_chunk // piece_rows)
-    splits = -(-2 * tape.cores // (singles * pages.kv_heads)) if singles and not chunks and tape.cores > 1 else 1
+    # Bundles differ in cost, and so need finer shares than one row's equal splits do.
+    shares = -(-2 * tape.cores // pages.kv_heads) * min(singles, 2) if tape.cores > 1 and not chunks else 1
+    plan = plan_rows(tape, sight, pages, singles, piece_rows, shares) if singles else Plan(None, None, None, 0)
     state_size = head_dim + -head_dim % LANES + LANES
     out = tape.empty(rows, heads * head_dim)
-    partial = Rows(tape.empty(singles * splits * heads, state_size) if splits > 1 else None, state_size)
-    tasks = (chunks * pieces + singles * splits) * pages.kv_heads
-    plan = singles, splits, batch.chunk_starts, chunks, pieces, piece_rows
-    tape.add(_attention, tasks, rows_of(out), partial, rows_of(q), pages, layer, *plan)
-    if splits > 1:
-        tape.add(_merge, singles, rows_of(out), partial, layer, heads, head_dim, splits)
+    # A bundle that is split has at least a share of the work, and so at most two splits for each share.
+    held = 2 * shares * min(singles, piece_rows) * heads
+    partial = Rows(tape.empty(held, state_size) if shares > 1 else None, state_size)
+    tasks = (chunks * pieces + plan.most_jobs) * pages.kv_heads
+    given = rows_of(out), partial, rows_of(q), pages, sight, _Layer(attend.sinks, attend.scale, group), plan
+    tape.add(_attention, tasks, *given, batch.chunk_starts, chunks, pieces, piece_rows)
     return out
 
 
-ROUTINES = (_attention, _merge)
+ROUTINES = (_attention,)

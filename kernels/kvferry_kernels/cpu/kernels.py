@@ -13,7 +13,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvferry_kernels.cpu import attention, latent, linear, mixture, pages, rowwise, sampling, scoring, selection
+from kvferry_kernels.cpu import (
+    attention,
+    latent,
+    linear,
+    mixture,
+    pages,
+    rowwise,
+    sampling,
+    scoring,
+    selection,
+    sharing,
+)
 from kvferry_kernels.cpu.compiler import STORED_TYPES
 from kvferry_kernels.cpu.cores import CoreTable, usable_cores
 from kvferry_kernels.cpu.linear import PackedWeight
@@ -43,7 +54,7 @@ class CpuKernels(Kernels[PackedWeight]):
     """Activations and arithmetic are float32, whatever the dtype of weights and KV. For use by one thread at a time."""
 
     layout = pages.LAYOUT
-    cheap_rereads = 4096  # about the time that recording a pass takes
+    cheap_rereads = 2**62  # The rows of one seat read their context once, as a chunk does.
 
     def __init__(
         self,
@@ -67,7 +78,7 @@ class CpuKernels(Kernels[PackedWeight]):
         self._recording: Tape | None = None
         self._recorded: list[Callable[[], object]] = []  # what the pass does before that tape
         # Now, so that no request waits for the compiler. What few models need is left to their first pass, in warm-up.
-        for module in (attention, linear, mixture, pages, rowwise, sampling, scoring):
+        for module in (attention, linear, mixture, pages, rowwise, sampling, scoring, sharing):
             for routine in module.ROUTINES:
                 routine.address(self.kv_dtype if module in (attention, pages) else dtype)
 

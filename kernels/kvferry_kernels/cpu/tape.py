@@ -7,6 +7,7 @@ task of the one before it has finished.
 from __future__ import annotations
 
 import struct
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,7 @@ class Tape:
         self.cores = cores
         self.most_tasks = 0
         self.words = bytearray(_END)
+        self.plans: dict[Hashable, Any] = {}  # what earlier calls work out for later ones, by all that it depends on
         self._scratch = scratch
         self._scratch_pages = scratch.pages if scratch else set()
         self._kept: list[Tensor] = []
