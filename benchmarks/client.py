@@ -6,7 +6,7 @@ Token counts come from the server's own `usage`, never from counting chunks.
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ class Answer:
     cached_tokens: int
     output_tokens: int
     chunk_seconds: list[float]  # when each chunk arrived, since the request was sent
+    finish_reason: str | None
 
     @property
     def ttft_seconds(self) -> float:
@@ -62,8 +63,13 @@ class Client:
             await _check(response)
             return cls(session, url, (await response.json())["data"][0]["id"], headers, captures)
 
-    async def complete(self, prompt: str, max_tokens: int, **options: Any) -> Answer:
-        """Stream a greedy completion. `options` add to the request's fields or replace them."""
+    async def complete(
+        self, prompt: str, max_tokens: int, *, on_chunk: Callable[[int], object] | None = None, **options: Any
+    ) -> Answer:
+        """Stream a greedy completion. `options` add to the request's fields or replace them.
+
+        `on_chunk` is told how many chunks have come, as each does.
+        """
         body = {
             "model": self._model,
             "prompt": prompt,
@@ -75,7 +81,7 @@ class Client:
             **{f"return_{kind}": True for kind in self._captures},
         } | options
         rows = dict.fromkeys(self._captures, 0)
-        pieces, chunk_seconds, usage = [], [], None
+        pieces, chunk_seconds, usage, finish = [], [], None, None
         sent = time.perf_counter()
         async with self._session.post(f"{self._url}/v1/completions", json=body, headers=self._headers) as response:
             await _check(response)
@@ -86,6 +92,7 @@ class Client:
                 if "error" in chunk:
                     raise BenchmarkError(f"{self._url} failed mid-stream: {chunk['error']}")
                 for choice in chunk["choices"][:1]:
+                    finish = choice["finish_reason"] or finish
                     kinds = rows.keys() & choice.keys()
                     for kind in kinds:
                         rows[kind] += choice[kind]["shape"][0]
@@ -94,6 +101,8 @@ class Client:
                     ):  # a prompt's rows are not its first token
                         chunk_seconds.append(time.perf_counter() - sent)
                         pieces.append(choice["text"])
+                        if on_chunk:
+                            on_chunk(len(pieces))
                 usage = chunk.get("usage") or usage
         if usage is None:
             raise BenchmarkError(f"{self._url} ended a stream without reporting its usage")
@@ -104,7 +113,8 @@ class Client:
             if count != due:
                 raise BenchmarkError(f"{self._url} sent {count} rows of {kind} when {due} were due")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Answer("".join(pieces), usage["prompt_tokens"], cached, usage["completion_tokens"], chunk_seconds)
+        text = "".join(pieces)
+        return Answer(text, usage["prompt_tokens"], cached, usage["completion_tokens"], chunk_seconds, finish)
 
 
 def open_session() -> aiohttp.ClientSession:

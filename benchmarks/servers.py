@@ -21,7 +21,6 @@ import psutil
 from benchmarks.client import BenchmarkError
 
 KVFERRY = [sys.executable, "-m", "kvferry"]
-START_SECONDS = 300
 
 
 def core_count() -> int:
@@ -35,6 +34,8 @@ def free_port() -> int:
 
 class Server:
     """A server's process. Entering it waits until it is ready; unless a subclass knows better, /health says when."""
+
+    start_seconds = 300
 
     def __init__(self, command: Sequence[object], port: int, env: Mapping[str, str] | None = None) -> None:
         self.port = port
@@ -51,7 +52,7 @@ class Server:
     def __enter__(self) -> Self:
         try:
             while not self._is_ready():
-                if self.process.poll() is not None or time.perf_counter() - self.launched > START_SECONDS:
+                if self.process.poll() is not None or time.perf_counter() - self.launched > self.start_seconds:
                     raise BenchmarkError(f"{self.process.args!r} did not start:\n{self.log()[-4000:]}")
                 time.sleep(0.05)
         except BaseException:
@@ -110,11 +111,53 @@ class Kvferry(Server):
 
 
 class LlamaCpp(Server):
-    def __init__(self, program: Path, gguf: Path) -> None:
+    """It has `slots` requests at once, each with a KV cache of its own of `slot_tokens`."""
+
+    def __init__(self, program: Path, gguf: Path, *flags: object, slots: int = 32, slot_tokens: int = 4096) -> None:
         port = free_port()
-        flags = f"-t {core_count()} -np 32 -c 131072 -fa on --cache-prompt --offline --host 127.0.0.1 --port {port}"
+        usual = f"-t {core_count()} -np {slots} -c {slots * slot_tokens} -fa on --cache-prompt --offline"
+        command = [program, "-m", gguf, *usual.split(), "--host", "127.0.0.1", "--port", port, *flags]
         libraries = [str(program.parent.parent / "lib"), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-        super().__init__([program, "-m", gguf, *flags.split()], port, {"LD_LIBRARY_PATH": os.pathsep.join(libraries)})
+        super().__init__(command, port, {"LD_LIBRARY_PATH": os.pathsep.join(libraries)})
+
+    def copy_slot(self, source: int, targets: Sequence[int]) -> None:
+        """Needs --slot-save-path."""
+        for slot, action in [(source, "save"), *((target, "restore") for target in targets)]:
+            with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
+                connection.request("POST", f"/slots/{slot}?action={action}", json.dumps({"filename": "slot"}))
+                if (response := connection.getresponse()).status != 200:
+                    raise BenchmarkError(f"llama.cpp did not {action} a slot: {response.read()!r}")
+
+
+class Vllm(Server):
+    """vLLM's CPU build, with a KV cache of `kv_tokens`. `program` is bin/vllm in its Python environment.
+
+    By default it keeps a core for its scheduler. Here one process schedules and computes, with a thread on every core.
+    """
+
+    start_seconds = 900  # a first launch compiles the model
+    BLOCK_TOKENS = 128
+
+    def __init__(self, program: Path, model: object, kv_tokens: int, token_bytes: int, *flags: object) -> None:
+        port = free_port()
+        kv_bytes = (kv_tokens + self.BLOCK_TOKENS) * token_bytes * 2  # one block is never used; float32
+        # With a length of -1, launches of any KV size share one compiled model.
+        usual = (
+            "--dtype float32 --distributed-executor-backend uni --max-num-batched-tokens 512 --max-num-seqs 32 "
+            f"--max-model-len -1 --enable-prompt-tokens-details --kv-cache-memory-bytes {kv_bytes}"
+        )
+        env = {
+            "LD_PRELOAD": " ".join(map(str, program.parent.parent.glob("lib/libiomp5.so"))),
+            "KMP_BLOCKTIME": "5",
+            "OMP_NUM_THREADS": str(core_count()),
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_NO_USAGE_STATS": "1",
+        }
+        super().__init__(
+            [program, "serve", model, *usual.split(), "--host", "127.0.0.1", "--port", port, *flags], port, env
+        )
 
 
 def find_llama_server(path: Path) -> Path:

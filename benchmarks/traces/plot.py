@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from html import escape
 from typing import NamedTuple
 
+from benchmarks.svg import box, text
 from benchmarks.traces.simulation import Result
 
 _SERIES = {"One pooled cache": "#8a8f98", "Cache-aware routing": "#1f6fb2", "Round-robin": "#d98324"}
@@ -26,26 +26,18 @@ def plot(cases: list[Case]) -> str:
     scale = _LONGEST / (max(result.hit_rate for case in cases for result in case[3:]) or 1)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif">',
-        _box(0, 0, _WIDTH, height, "#fff"),
-        _text(12, 26, "Simulation: share of prompt tokens that no worker computed", size=16),
+        box(0, 0, _WIDTH, height, "#fff"),
+        text(12, 26, "Simulation: share of prompt tokens that no worker computed", size=16),
     ]
     for number, (name, colour) in enumerate(_SERIES.items()):
-        parts += [_box(_LEFT + 160 * number, 44, 11, 11, colour), _text(_LEFT + 160 * number + 16, 54, name)]
+        parts += [box(_LEFT + 160 * number, 44, 11, 11, colour), text(_LEFT + 160 * number + 16, 54, name)]
     for number, case in enumerate(cases):
         top = _TOP + _ROW * number
-        parts.append(_text(12, top + 16, case.trace))
-        parts.append(_text(12, top + 31, f"{case.workers} workers, {case.share:.0%} capacity"))
+        parts.append(text(12, top + 16, case.trace))
+        parts.append(text(12, top + 31, f"{case.workers} workers, {case.share:.0%} capacity"))
         for place, (result, colour) in enumerate(zip(case[3:], _SERIES.values(), strict=True)):
             label, length, y = f"{result.hit_rate:.1%}", result.hit_rate * scale, top + _BAR * place
             if result is case.routed:
                 label += f" (busiest worker: {result.busiest:.2f} of the mean)"
-            parts += [_box(_LEFT, y, length, _BAR - 1, colour), _text(_LEFT + length + 5, y + 10, label, size=11)]
+            parts += [box(_LEFT, y, length, _BAR - 1, colour), text(_LEFT + length + 5, y + 10, label, size=11)]
     return "\n".join([*parts, "</svg>\n"])
-
-
-def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{height:.0f}" fill="{colour}"/>'
-
-
-def _text(x: float, y: float, text: str, size: int = 12) -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" font-size="{size}">{escape(text)}</text>'
