@@ -61,6 +61,14 @@ async def test_a_workers_figures_are_split_by_source_reason_and_tier(start_gatew
     assert by(samples, "nixl_xfer_time_seconds_total", "worker") == {decode.id: 0.25}
 
 
+async def test_drafts_are_counted_by_what_became_of_them(gateway, decode):
+    decode.report(drafted_tokens=9, accepted_tokens=5, forced_tokens=2)
+    await until(lambda: gateway.service.fleet.workers[decode.id].status.drafted_tokens)
+    samples = await scrape(gateway)
+    for kind, count in {"draft": 9, "accepted": 5, "forced": 2}.items():
+        assert by(samples, f"spec_decode_num_{kind}_tokens_total", "worker") == {decode.id: count}
+
+
 async def test_usage_is_counted_for_each_key_whatever_else_a_client_sends(start_gateway, decode):
     gateway = await start_gateway(decode, api_key=["first", "second", "idle"])
     decode.resumed_tokens = 16

@@ -118,6 +118,17 @@ def test_a_worker_counts_once_however_many_gateways_see_it_and_a_new_ones_past_i
     assert (load.prefills, load.prompt_work, load.queued_work) == (2, 3, 1)
 
 
+def test_a_step_that_makes_several_tokens_of_an_answer_is_shared_between_them():
+    def decode(made, accepted):
+        return Worker("d", "decode", running=4, step_seconds=0.12, generation_tokens=made, accepted_tokens=accepted)
+
+    def token_seconds(made, accepted):
+        return load_between(reading(0, decode(1000, 900)), reading(2, decode(made, accepted))).token_seconds
+
+    assert token_seconds(1300, 1100) == pytest.approx(0.04)
+    assert token_seconds(1300, 900) == token_seconds(1000, 900) == 0.12
+
+
 def test_a_request_that_gave_up_between_two_polls_is_still_demand():
     assert load_between(reading(0, ever_held=1), reading(2, ever_held=2)).active
     assert not load_between(reading(0, ever_held=2), reading(2, ever_held=2)).active

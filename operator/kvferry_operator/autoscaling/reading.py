@@ -35,6 +35,7 @@ class Worker(msgspec.Struct):
     kv_cache_usage: float = 0
     prompt_tokens_computed: int = 0
     generation_tokens: int = 0
+    accepted_tokens: int = 0
     prompt_tokens_per_second: float = 0
     step_seconds: float = 0
     draining: bool = False
@@ -122,7 +123,7 @@ def load_between(before: Reading, after: Reading) -> Load:
         queued_work=sum(worker.queued_tokens for worker in prefills) * token_work,
         room=sum(_room(worker) / worker.ranks for worker in decodes),
         requests=sum(worker.running + worker.waiting for worker in decodes),
-        token_seconds=_token_seconds(decodes, gateways),
+        token_seconds=_token_seconds(pairs, gateways),
     )
 
 
@@ -140,10 +141,17 @@ def _room(worker: Worker) -> float:
     return min(max(cache, requests / worker.seats if worker.seats else 0), MOST_ROOM)
 
 
-def _token_seconds(decodes: list[Worker], gateways: list[tuple[Report, Report]]) -> float:
+def _steps_per_token(old: Worker, new: Worker) -> float:
+    """An accepted draft is a token that took no step of its own."""
+    tokens = new.generation_tokens - old.generation_tokens
+    return 1 - (new.accepted_tokens - old.accepted_tokens) / tokens if tokens > 0 else 1
+
+
+def _token_seconds(workers: list[tuple[Worker, Worker]], gateways: list[tuple[Report, Report]]) -> float:
     """A worker's step time leaves out steps with prompts in them, which the gateways' clocks do see."""
-    running = sum(worker.running for worker in decodes)
-    step = sum(worker.step_seconds * worker.running for worker in decodes) / max(running, 1)
+    decodes = [(old, new) for old, new in workers if new.role == "decode"]
+    running = sum(new.running for _, new in decodes)
+    step = sum(new.step_seconds * _steps_per_token(old, new) * new.running for old, new in decodes) / max(running, 1)
     tokens = sum(new.gateway.later_tokens - old.gateway.later_tokens for old, new in gateways)
     seconds = sum(new.gateway.later_token_seconds - old.gateway.later_token_seconds for old, new in gateways)
     return max(step, seconds / tokens if tokens else 0)

@@ -55,6 +55,9 @@ _WORKER_METRICS = [
     _WorkerMetric(
         "generation_tokens_computed_total", "status.generation_tokens", "Tokens generated, as they are made."
     ),
+    _WorkerMetric("spec_decode_num_draft_tokens_total", "status.drafted_tokens", "Tokens drafted."),
+    _WorkerMetric("spec_decode_num_accepted_tokens_total", "status.accepted_tokens", "Drafted tokens that were kept."),
+    _WorkerMetric("spec_decode_num_forced_tokens_total", "status.forced_tokens", "Kept tokens that a grammar drafted."),
     _WorkerMetric("kv_sent_bytes_total", "status.kv_bytes_sent", "KV read by other workers."),
     _WorkerMetric("kv_received_bytes_total", "status.kv_bytes_received", "KV read from other workers."),
     _WorkerMetric("nixl_xfer_time_seconds_total", "status.transfer_seconds", "Time spent reading from other workers."),
