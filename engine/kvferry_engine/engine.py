@@ -15,6 +15,7 @@ from kvferry_engine.cache.pool import Pool
 from kvferry_engine.captures.keeper import Keeper
 from kvferry_engine.captures.replay import Replayer
 from kvferry_engine.captures.shapes import page_blocks
+from kvferry_engine.chunks import rows_beside_answers
 from kvferry_engine.data_parallel.lockstep import Lockstep
 from kvferry_engine.fetcher import Fetcher
 from kvferry_engine.grammar import GrammarError, Grammars
@@ -24,8 +25,12 @@ from kvferry_engine.meter import Meter
 from kvferry_engine.request import Request
 from kvferry_engine.sampling.sampler import Result
 from kvferry_engine.sampling.shaper import Shaper, needs_shaper
-from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT, Scheduler, Step
+from kvferry_engine.scheduler import Scheduler
 from kvferry_engine.signals import Signal
+from kvferry_engine.speculation.costs import Costs
+from kvferry_engine.speculation.drafter import Drafter, first_odds
+from kvferry_engine.speculation.speculator import Speculator
+from kvferry_engine.step import SHORT_EXTENSION, STEPS_IN_FLIGHT, Step
 from kvferry_engine.tiers.disk import Disk
 from kvferry_engine.tiers.saver import Saver
 from kvferry_engine.tiers.slab import Slab
@@ -56,7 +61,13 @@ Send = Callable[[Message], None]
 
 class Engine:
     def __init__(
-        self, loaded: Loaded, backlog: Backlog, disk: Disk | None = None, lockstep: Lockstep | None = None
+        self,
+        loaded: Loaded,
+        backlog: Backlog,
+        disk: Disk | None = None,
+        lockstep: Lockstep | None = None,
+        *,
+        speculates: bool = True,
     ) -> None:
         self.loaded = loaded
         self.requests: dict[str, Request] = {}
@@ -69,6 +80,10 @@ class Engine:
         self.saver = Saver(self.tiers, disk, self.progress) if disk else None
         self.fetcher = Fetcher(self.tiers)
         self.holder = Holder(self.tiers, self._filling, self.progress)
+        costs = Costs(loaded.pace.step_seconds, lambda: 1 / self._prompt_meter.rate, loaded.kernels.captured_rows)
+        self.speculator = Speculator(costs, min(loaded.limits.seats + SHORT_EXTENSION, loaded.limits.tokens))
+        self._speculates = speculates and not lockstep  # one rank's drafts would hold up every other rank
+        self._odds = first_odds()
         self.scheduler = Scheduler(
             self.pool,
             seats=loaded.limits.seats,
@@ -78,12 +93,13 @@ class Engine:
             filled=self._filled,
             holds=self.tiers.holds,
             capture_rows=loaded.capture_rows,
+            speculator=self.speculator if self._speculates else None,
         )
         self._keeper = Keeper(self.tiers)
         self._replayer = Replayer(
             self.tiers, self.fetcher, self.progress, lambda: self.scheduler.waiting + self.scheduler.prompting
         )
-        self._grammars = Grammars(loaded.folder, loaded.vocab_size)
+        self._grammars = Grammars(loaded.folder, loaded.vocab_size, forecasts=self._speculates)
         self._backlog = backlog
         self._lockstep = lockstep
         self._preparing: set[Request] = set()
@@ -182,6 +198,9 @@ class Engine:
             transfer_seconds=fetcher.peers.agent.read_seconds if fetcher.peers else 0,
             cached_bytes=cached,
             unsaved_pages=self.saver.unsaved_pages if self.saver else 0,
+            drafted_tokens=self.speculator.drafted_tokens,
+            accepted_tokens=self.speculator.accepted_tokens,
+            forced_tokens=self.speculator.forced_tokens,
             draining=self.draining,
             peers=list(fetcher.peers.links) if fetcher.peers else [],
             transports_used=fetcher.peers.agent.transports_used if fetcher.peers else [],
@@ -225,6 +244,12 @@ class Engine:
                 self.progress.notify()
 
     def _enqueue(self, request: Request) -> None:
+        if self._speculates and request.sampling and not request.tracks:
+            shaper = request.shaper
+            if not (shaper and shaper.constraint):
+                request.drafter = Drafter(self._odds)
+            elif forecast := shaper.constraint.forecast(shaper.prompt_length):
+                request.drafter = Drafter(self._odds, forecast)
         self.scheduler.add(request)
         self._wake.set()
 
@@ -267,6 +292,9 @@ class Engine:
         self.cancel(request)
 
     def _schedule(self) -> Step | None:
+        if self.scheduler.decoding:
+            pace = 1 / self._step_meter.rate, self._prompt_meter.rate
+            self.scheduler.rows_beside_answers = rows_beside_answers(*pace)
         step = self.scheduler.schedule()
         self.tiers.flush()
         if not step and self._lockstep and self._lockstep.awaited:
@@ -274,8 +302,10 @@ class Engine:
         return step
 
     def _time(self, step: Step, seconds: float) -> None:
-        rows = sum(end - start for _, start, end, _ in step.spans)
-        if 0 < rows <= len(step.spans) + SHORT_EXTENSION:
+        rows = step.rows
+        if self._speculates:
+            self.speculator.time(step, seconds)
+        if 0 < rows <= len(step.spans) + SHORT_EXTENSION or step.drafts:
             self._step_meter.add(1, seconds)
         elif rows >= self.loaded.pace.chunk_tokens:  # a smaller chunk mostly waits for the weights
             self._prompt_meter.add(rows, seconds)
@@ -296,13 +326,17 @@ class Engine:
                 if request.paused and not request.stall:
                     request.stall = asyncio.get_running_loop().call_later(STALL_SECONDS, self._stalled, request)
         grown = self.scheduler.commit(step, result.tokens)
-        self._generation_tokens += len(grown)
+        drafts, scores = step.drafts, result.scores
+        for draft in drafts.values():
+            self.speculator.count(draft)
+        self._generation_tokens += len(grown) + sum(draft.accepted for draft in drafts.values())
         for request in grown:
             if request.shaper and request.shaper.stuck_at < len(request.tokens):
                 self._fail_grammar(request, request.shaper.failure)
                 continue
-            score = result.scores.get(request)
-            output = Output(request.id, request.tokens[-1:], request.finish_reason, [score] if score else None)
+            count = drafts[request].accepted + 1 if request in drafts else 1
+            scored = scores[request][:count] if request in scores else None
+            output = Output(request.id, request.tokens[-count:], request.finish_reason, scored)
             outputs[request.send].append(output)
             if request.ended:
                 log.info("request %s finished at %d tokens: %s", request.id, len(request.tokens), request.finish_reason)

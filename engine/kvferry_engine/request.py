@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kvferry_engine.captures.track import Track
     from kvferry_engine.fairness import Account
     from kvferry_engine.sampling.shaper import Shaper
+    from kvferry_engine.speculation.drafter import Drafter
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +30,7 @@ class Request:
     tenant: str = ""
     shaper: Shaper | None = None
     shaped: int = 0  # tokens that its shaper has been sent
+    drafter: Drafter | None = None
     unscored: range = range(0)  # the positions whose logits must still score the prompt's next token
     tracks: tuple[Track, ...] = ()
     untaken_bytes: int = 0  # of captures, sent and not yet passed on by the gateway

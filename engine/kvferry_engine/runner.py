@@ -21,7 +21,7 @@ from kvferry_engine.passes import Pass, Passes
 from kvferry_engine.request import Request
 from kvferry_engine.sampling.sampler import Draw, Result, Sampler
 from kvferry_engine.sampling.scores import score
-from kvferry_engine.scheduler import SHORT_EXTENSION, Step
+from kvferry_engine.step import SHORT_EXTENSION, Span, Step
 from kvferry_engine.tensors import host_tensor
 from kvferry_engine.tiers.tiers import Barrier
 from kvferry_protocol.messages import Sampling, Score
@@ -91,13 +91,14 @@ class Runner:
         positions: list[int] = []
         seats: list[int] = []
         takes: list[Take] = []
-        carried, chunk_lengths, last_rows, scorings = [], [], {}, []
+        carried_rows, carried_samples, chunk_lengths, last_rows, scorings = [], [], [], {}, []
+        drafts, samples_before = step.drafts, self._sampler.index
 
-        def is_chunk(span: tuple[Request, int, int, bool]) -> bool:
+        def is_chunk(span: Span) -> bool:
             _, start, end, samples = span
             return not samples or end - start > SHORT_EXTENSION or (end - start - 1) * end > self._kernels.cheap_rereads
 
-        for span in sorted(step.spans, key=is_chunk):
+        for span in sorted(step.spans, key=is_chunk) if step.prompt_rows else step.spans:
             request, start, end, _ = span
             if request.unscored and request.unscored.start < end:
                 first, last = request.unscored.start, min(request.unscored.stop, end)
@@ -107,16 +108,26 @@ class Runner:
                 request.unscored = range(last, request.unscored.stop)
             if request.tracks:
                 takes += self._recorder.takes(request, start, end, len(tokens))
+            row = len(tokens)
+            last_rows[request] = row + end - start - 1
             if start == len(request.tokens):
-                carried.append((len(tokens), self._sampler.index[request]))
+                carried_rows.append(row)
+                carried_samples.append(samples_before[request])
                 tokens.append(0)
-            else:
-                tokens += request.tokens[start:end]
+                positions.append(start)
+                seats.append(request.seat)
+                continue
+            tokens += request.tokens[start:end]
             positions += range(start, end)
             seats += [request.seat] * (end - start)
-            last_rows[request] = len(tokens) - 1
-            if is_chunk(span):
+            if request in drafts:
+                tokens += drafts[request].tokens
+            elif is_chunk(span):
                 chunk_lengths.append(end - start)
+        sampled = [(request, end) for request, _, end, samples in step.spans if samples]
+        if drafts:  # then there are only answers, and every row samples
+            sampled = [(request, at + 1) for request, start, end, _ in step.spans for at in range(start, end)]
+        sampled_rows = list(range(len(tokens))) if drafts else [last_rows[request] for request, _ in sampled]
         if not tokens:  # the step is another rank's
             tokens, positions, seats = [0], [0], [-1]
         single_rows = len(tokens) - sum(chunk_lengths)
@@ -125,19 +136,18 @@ class Runner:
             single_rows += padding
             tokens, positions, seats = tokens + [0] * padding, positions + [0] * padding, seats + [-1] * padding
 
-        sampled = [(request, end) for request, _, end, samples in step.spans if samples]
         work = Pass(
             rows=host_tensor((tokens, positions, seats, *self._recorder.places(takes, len(tokens)))),
             single_rows=single_rows,
             chunk_lengths=chunk_lengths,
             table_entries=self._table_entries(step) if step.new_pages else None,
-            carried=host_tensor(list(zip(*carried, strict=True)), np.int64) if carried else None,
-            sampled_rows=[last_rows[request] for request, _ in sampled],
+            carried=host_tensor((carried_rows, carried_samples), np.int64) if carried_rows else None,
+            sampled_rows=sampled_rows,
             replayed=replayed,
             whole=bool(scorings or takes) and not replayed,
             scored=[(each.row, each.row + len(each.tokens)) for each in scorings],
         )
-        return Inputs(work, self._sampler.prepare(sampled, self._last), scorings, takes, barrier)
+        return Inputs(work, self._sampler.prepare(sampled, drafts, self._last), scorings, takes, barrier)
 
     def _table_entries(self, step: Step) -> Tensor:
         _, seats, pages = self._arena.tables.shape

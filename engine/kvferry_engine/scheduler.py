@@ -3,6 +3,7 @@
 A request waits, is admitted with room reserved for its whole prompt, may fetch, has its prompt computed in chunks, and
 then decodes. Only the growth of an answer can run out of room, and then the youngest request is preempted. Steps are
 scheduled before the one before them is committed, so a request keeps its seat and pages while any of them is in flight.
+A step with drafts is the exception: it is alone in flight, since only its commit says how far each answer got.
 
 Tenants take turns by tokens served. Within a tenant, prompts go by rank, and short ones may pass a long one.
 """
@@ -11,34 +12,25 @@ from __future__ import annotations
 
 from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 
 from kvferry_engine.cache.holding import Holding
-from kvferry_engine.cache.pool import Page, Pool
+from kvferry_engine.cache.pool import Pool
+from kvferry_engine.chunks import chunks
 from kvferry_engine.fairness import Account, Accounts, displaced, last_in_line
+from kvferry_engine.prefixes import Prefixes
 from kvferry_engine.request import Request
-from kvferry_protocol.keys import shared_pages
-from kvferry_protocol.reach import resume_point
+from kvferry_engine.speculation.speculator import Speculator
+from kvferry_engine.step import SHORT_EXTENSION, STEPS_IN_FLIGHT, Draft, Step
 
-STEPS_IN_FLIGHT = 2
-SHORT_EXTENSION = 16  # tokens that go ahead of longer prompts, and can run as rows of a decode batch
-_WORTH_WAITING = 64  # tokens of prefix that a request waits for another to compute, rather than compute them too
+__all__ = ["SHORT_EXTENSION", "STEPS_IN_FLIGHT", "Scheduler", "Step"]
 
 # A prompt can be overtaken by later ones of this many times its own uncached tokens in all, and by no more.
 _PATIENCE = 4
 
 _by_arrival = attrgetter("arrival")
 _by_rank = attrgetter("rank")
-
-Span = tuple[Request, int, int, bool]  # the request, its first position and the one after its last, whether it samples
-
-
-@dataclass(slots=True)
-class Step:
-    spans: list[Span] = field(default_factory=list)
-    new_pages: list[tuple[int, int, int, Page]] = field(default_factory=list)  # seat, index, group, page
 
 
 class Scheduler:
@@ -53,6 +45,7 @@ class Scheduler:
         filled: Callable[[Request], None],
         holds: Callable[[bytes, int], bool] | None = None,
         capture_rows: int = 0,
+        speculator: Speculator | None = None,
     ) -> None:
         """`fetch` must bring a request's missing pages, and then call `fetched`. The next two report progress.
 
@@ -63,12 +56,16 @@ class Scheduler:
         self.prompting: list[Request] = []  # admitted, until the last of the prompt is committed
         self.decoding: list[Request] = []  # from when the last of the prompt is scheduled
         self.seats = seats
+        self.rows_beside_answers = step_tokens  # the most that prompts add to a step that answers wait for
         self.preemptions = 0
         self.prompt_tokens_computed = 0
         self._step_tokens, self._capture_rows = step_tokens, capture_rows
         self._page_size = pool.layout.page_size
         self._fetch, self._started, self._filled = fetch, started, filled
-        self._holds = holds or pool.holds
+        self._prefixes = Prefixes(pool, holds or pool.holds)
+        self._speculator = speculator
+        self._flying = 0
+        self._drafting = False  # the step in flight has drafts
         self._accounts = Accounts()
         self._arrived_tokens = 0
         self._free_seats = list(reversed(range(seats)))
@@ -91,7 +88,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         request.arrival = next(self._arrivals)
         request.extend_keys(self._page_size)
-        uncached = len(request.tokens) - self._cached_pages(request) * self._page_size
+        uncached = len(request.tokens) - self._prefixes.cached_pages(request) * self._page_size
         if not uncached:
             self._fill_from_cache(request)
             return
@@ -128,47 +125,94 @@ class Scheduler:
         self._land(request)
 
     def schedule(self) -> Step | None:
+        speculator = self._speculator
+        if self._drafting or (self._flying and speculator and speculator.pays and not self._unscheduled()):
+            return None
         step = Step()
         if self._schedule_answers(step):
             for account in self._accounts.in_turn():
                 if not self._admit(account):
                     break
         self._schedule_prompts(step)
+        if not step.spans:
+            return None
+        if speculator and not step.prompt_rows:  # beside a prompt, a draft would only take its rows
+            self._speculate(step, speculator)
         for request, start, end, _ in step.spans if len(self._accounts) > 1 else ():
             request.account.served += end - start
-        return step if step.spans else None
+        self._flying += 1
+        return step
 
     def commit(self, step: Step, tokens: Sequence[int]) -> list[Request]:
-        """Take the token of each span that samples, in order. Returns the requests that grew by one."""
-        grown = []
-        sampled = iter(tokens)
+        """Take the token of each row that samples, in order. Returns the requests that grew."""
+        self._flying, self._drafting = self._flying - 1, False
+        grown, sampled, drafts = [], iter(tokens), step.drafts
         for request, start, end, samples in step.spans:
-            request.computed = min(end, len(request.tokens))  # a cancelled request did not take its last sample
-            if end // self._page_size > len(request.keys):
-                request.extend_keys(self._page_size)
-            request.holding.advance(request.computed)
-            if start < request.prompt_end:
-                self._commit_prompt(request, start, end)
-            if samples:
-                token = next(sampled)
-                if not request.ended:
-                    self._append(request, token)
+            if drafts and request in drafts:
+                if self._commit_draft(request, drafts[request], list(islice(sampled, end - start))):
                     grown.append(request)
+            else:
+                self._advance(request, end)
+                if start < request.prompt_end:
+                    self._commit_prompt(request, start, end)
+                if samples:
+                    token = next(sampled)
+                    if not request.ended:
+                        self._append(request, token)
+                        grown.append(request)
             self._land(request)
         return grown
 
     def _schedule_answers(self, step: Step) -> bool:
         """Give each answer its next token, oldest first. False if any had to wait for room."""
-        roomy = True
+        roomy, spans, page_size = True, step.spans, self._page_size
         for request in self.decoding.copy():  # making room may preempt any of them
             position = request.scheduled
             if position + 1 >= request.max_length or request.paused or request.leaving or request.seat < 0:
                 continue
-            if position % self._page_size == 0 and not self._make_room(request):
-                roomy = False
-                continue
-            self._add_span(step, request, position + 1, samples=True)
+            if position == request.holding.page_count * page_size:
+                if not self._make_room(request):
+                    roomy = False
+                    continue
+                self._grow(step, request, position + 1)
+            spans.append((request, position, position + 1, True))
+            request.scheduled = position + 1
+            request.in_flight += 1
         return roomy
+
+    def _speculate(self, step: Step, speculator: Speculator) -> None:
+        answers = [span[0] for span in step.spans]
+        if self._flying:
+            speculator.watch(answers)
+            return
+        drafts = speculator.drafts(answers)
+        for index, (request, start, end, _) in enumerate(step.spans if drafts else ()):
+            if draft := drafts.get(request):
+                last = end + len(draft.tokens)
+                pages = -(-last // self._page_size) - request.holding.page_count
+                if pages > 0 and pages * self.pool.layout.lanes > self._room():
+                    continue  # nobody is preempted for a guess
+                self._grow(step, request, last)
+                step.spans[index], step.drafts[request], request.scheduled = (request, start, last, True), draft, last
+        self._drafting = bool(step.drafts)
+
+    def _commit_draft(self, request: Request, draft: Draft, samples: list[int]) -> bool:
+        """The KV of wrong guesses lies past `computed`, where no page is named and the next step writes over it."""
+        length = len(request.tokens)
+        for token in draft.confirmed(samples):
+            if not request.ended:
+                self._append(request, token)
+        draft.accepted = max(len(request.tokens) - length - 1, 0)
+        request.scheduled = length + draft.accepted
+        self._advance(request, request.scheduled)
+        return len(request.tokens) > length
+
+    def _advance(self, request: Request, end: int) -> None:
+        length = len(request.tokens)
+        request.computed = computed = end if end < length else length  # a cancelled one did not take its last sample
+        if end // self._page_size > len(request.keys):
+            request.extend_keys(self._page_size)
+        request.holding.advance(computed)
 
     def _make_room(self, request: Request) -> bool:
         while self.pool.room < self.pool.layout.lanes:
@@ -181,7 +225,9 @@ class Scheduler:
         """Admit a tenant's requests in order of rank. False if one must wait, which holds up the tenants after it."""
         passing = False
         for request in account.waiting.copy() if self._free_seats else account.waiting:
-            if (passing and not request.short) or request.paused or (self._free_seats and self._follows(request)):
+            if (passing and not request.short) or request.paused:
+                continue
+            if self._free_seats and self._prefixes.follows(request, self.prompting):
                 continue
             if not self._free_seats:
                 self._displace(request)
@@ -221,19 +267,6 @@ class Scheduler:
         """Without a page to spare for each answer, a new request would be preempted as soon as it ran."""
         return self.pool.room - len(self.decoding) * self.pool.layout.lanes
 
-    def _follows(self, request: Request) -> bool:
-        """Whether an admitted request is about to bring a prefix that this one shares."""
-        reusable = request.reusable_pages(self._page_size)
-        for leader in self.prompting if reusable * self._page_size >= _WORTH_WAITING else ():
-            most = min(reusable, leader.prompt_end // self._page_size)
-            shared = min(shared_pages(request.keys, leader.keys), most)
-            tokens = shared * self._page_size
-            coming = leader.computed < tokens or (leader.fetching and leader.holding.awaits(shared - 1))
-            if coming and tokens - leader.cached >= _WORTH_WAITING and not leader.paused:
-                leader.holding.resume_points.add(shared)
-                return True
-        return False
-
     def _seat(self, request: Request) -> bool:
         """Admit a request if the pool has room for it."""
         room = self._room()
@@ -241,7 +274,7 @@ class Scheduler:
             return False
         page_size, length = self._page_size, len(request.tokens)
         request.extend_keys(page_size)
-        reusable, cached = request.reusable_pages(page_size), self._cached_pages(request)
+        reusable, cached = request.reusable_pages(page_size), self._prefixes.cached_pages(request)
         if cached * page_size == length:
             self._fill_from_cache(request)
             return True
@@ -254,7 +287,7 @@ class Scheduler:
         holding.acquire()
         # A repeat of this prompt resumes before its last token, and a chat's next turn may part from it sooner.
         end = length // page_size
-        holding.resume_points |= {self._branch_point(request.keys[:reusable]), max(end - 1, 0), end}
+        holding.resume_points |= {self._prefixes.branch_point(request.keys[:reusable]), max(end - 1, 0), end}
         request.holding, request.seat = holding, self._free_seats.pop()
         request.cached, request.prompt_end = cached * page_size, length
         request.scheduled = request.computed = point * page_size
@@ -269,16 +302,6 @@ class Scheduler:
             request.source = None
         return True
 
-    def _cached_pages(self, request: Request) -> int:
-        keys = request.keys[: request.reusable_pages(self._page_size)]
-        holds = self.pool.holds if request.device_only else self._holds
-        return resume_point(self.pool.layout.reaches, keys, self._page_size, holds)
-
-    def _branch_point(self, keys: list[bytes]) -> int:
-        """How many of these pages an earlier request shared, even if what resuming there needs is gone."""
-        groups = range(len(self.pool.layout.groups))
-        return next((n for n in range(len(keys), 0, -1) if any(self._holds(keys[n - 1], group) for group in groups)), 0)
-
     def _fill_from_cache(self, request: Request) -> None:
         holding = Holding(self.pool, request.keys, len(request.keys), len(request.tokens), 0)
         holding.acquire()
@@ -289,47 +312,29 @@ class Scheduler:
 
     def _schedule_prompts(self, step: Step) -> None:
         budget = self._step_tokens - len(step.spans)
-        ready = [request for request in self._computable() if request.scheduled < request.prompt_end]
-        ready.sort(
-            key=lambda request: (request.account.served, request.prompt_end - request.scheduled > SHORT_EXTENSION)
-        )
-        # A long prompt leaves up to half of the step to its tenant's short ones.
-        kept = sum(r.prompt_end - r.scheduled for r in ready if r.short and r.account is ready[0].account)
-        kept = min(kept, budget // 2)
-        for request in ready:
-            end = min(request.prompt_end, request.scheduled + budget - (0 if request.short else kept))
-            if request.tracks:
-                end = min(end, self._capture_limit(step, request))
-            if end <= request.scheduled:
-                continue
-            kept = max(kept - (end - request.scheduled), 0) if request.short else kept
+        if step.spans:
+            budget = min(budget, self.rows_beside_answers)
+        for request, end in chunks(step, self._unscheduled(), budget, self._capture_rows):
             self._start(request)
-            budget -= end - request.scheduled
+            self._grow(step, request, end)
             samples = end == request.prompt_end and request.sampling is not None
-            self._add_span(step, request, end, samples=samples, first=request.scheduled == request.computed)
+            step.spans.append((request, request.scheduled, end, samples))
+            step.prompt_rows += end - request.scheduled
+            request.scheduled = end
+            request.in_flight += 1
             if samples:
                 insort(self.decoding, request, key=_by_arrival)
 
     def _computable(self) -> Iterator[Request]:
         return (request for request in self.prompting if not (request.fetching or request.paused))
 
-    def _capture_limit(self, step: Step, request: Request) -> int:
-        """The position up to which the step has room for a request's captures."""
+    def _unscheduled(self) -> list[Request]:
+        return [request for request in self._computable() if request.scheduled < request.prompt_end]
 
-        def first(request: Request, start: int) -> int:
-            return max(start, min(track.scheduled for track in request.tracks))
-
-        used = sum(max(end - first(other, start), 0) for other, start, end, _ in step.spans if other.tracks)
-        return first(request, request.scheduled) + self._capture_rows - used
-
-    def _add_span(self, step: Step, request: Request, end: int, *, samples: bool, first: bool = False) -> None:
-        holding = request.holding
-        if first or end > holding.page_count * self._page_size:
-            holding.grow(end)
-            step.new_pages += [(request.seat, *entry) for entry in holding.unlisted()]
-        step.spans.append((request, request.scheduled, end, samples))
-        request.scheduled = end
-        request.in_flight += 1
+    @staticmethod
+    def _grow(step: Step, request: Request, end: int) -> None:
+        request.holding.grow(end)
+        step.new_pages += [(request.seat, *entry) for entry in request.holding.unlisted()]
 
     def _start(self, request: Request) -> None:
         if not request.started:

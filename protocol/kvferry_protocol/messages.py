@@ -176,6 +176,9 @@ class Status(Message):
     transfer_seconds: float = 0  # spent in the NIXL reads of `kv_bytes_received`
     cached_bytes: dict[Tier, int] = {}
     unsaved_pages: int = 0  # waiting to be written to disk
+    drafted_tokens: int = 0  # guesses that steps checked
+    accepted_tokens: int = 0  # those of them that were right
+    forced_tokens: int = 0  # those of the right ones that a grammar gave
     draining: bool = False
     peers: list[str] = []  # the workers that it has a link to, for reading
     transports_used: list[str] = []  # what UCX chose for its reads so far, such as tcp/eth0

@@ -102,6 +102,9 @@ class EngineSettings(Settings):
         0.9, gt=0, le=1, description="Share of a GPU's memory that the workers on it use in all."
     )
     enforce_eager: bool = Field(False, description="Run every operation on its own, without CUDA graphs or recording.")
+    speculation: Literal["auto", "off"] = Field(
+        "auto", description="Check guessed tokens in the same step while that is faster. Answers stay the same."
+    )
     enable_return_dsa_topk_indices: bool = Field(
         False, description="Let requests ask for the positions that sparse attention chose for each token."
     )

@@ -10,7 +10,8 @@ from collections import deque
 from kvferry_engine.cache.layout import LayerCache, Layout
 from kvferry_engine.cache.pool import Pool
 from kvferry_engine.request import Request
-from kvferry_engine.scheduler import STEPS_IN_FLIGHT, Scheduler
+from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT, Scheduler
+from kvferry_engine.speculation.drafter import Guess
 from kvferry_protocol.keys import page_id
 from kvferry_protocol.messages import Sampling, Source
 
@@ -26,8 +27,21 @@ def next_token(tokens):
     return (sum(tokens[-3:]) + len(tokens)) % 5
 
 
+class Guesser:
+    """Drafts with great confidence, and is wrong now and then."""
+
+    def __init__(self, dice, right=0.8):
+        self.dice, self.right = dice, right
+
+    def guess(self, tokens, most):
+        supposed = list(tokens)
+        for _ in range(self.dice.randint(0, most)):
+            supposed.append(next_token(supposed) + (self.dice.random() > self.right))
+        return [Guess(token, 0, 0.95**index) for index, token in enumerate(supposed[len(tokens) :])]
+
+
 class Simulation:
-    def __init__(self, layout, blocks, *, step_tokens, seats=16, verify=True):
+    def __init__(self, layout, blocks, *, step_tokens, seats=16, verify=True, speculator=None):
         self.layout, self.step_tokens, self.verify = layout, step_tokens, verify
         self.pool = Pool(layout, blocks)
         self.pool.named = lambda page: self.published.add(page_id(page.key, page.group))
@@ -41,8 +55,10 @@ class Simulation:
             fetch=self.fetching.append,
             started=lambda request: self.resumed.__setitem__(request, request.computed),
             filled=lambda request: None,
+            speculator=speculator,
         )
         self.flying = deque()
+        self.accepted = self.rejected = 0
         self.tables, self.contents, self.truth = {}, {}, {}
 
     def add(self, prompt, max_tokens, *, fetch=False, tenant=""):
@@ -75,6 +91,8 @@ class Simulation:
         if self.flying:
             step = self.flying.popleft()
             self.scheduler.commit(step, self._run(step))
+            self.accepted += sum(draft.accepted for draft in step.drafts.values())
+            self.rejected += sum(len(draft.tokens) - draft.accepted for draft in step.drafts.values())
 
     def drain(self, most_ticks=100_000):
         for _ in range(most_ticks):
@@ -97,7 +115,8 @@ class Simulation:
         assert pool.room >= 0
         assert pool.pinned_blocks <= pool.blocks - pool.room
         for request in self.scheduler.prompting + self.scheduler.decoding:
-            tokens = in_flight if request in self.scheduler.prompting else STEPS_IN_FLIGHT
+            ahead = min(SHORT_EXTENSION, self.step_tokens) if request.drafter else 0
+            tokens = in_flight if request in self.scheduler.prompting else max(STEPS_IN_FLIGHT, ahead)
             for group, reach in enumerate(self.layout.reaches):
                 assert request.holding.held(group) <= reach.most_pages(
                     request.max_length, tokens, self.layout.page_size
@@ -121,13 +140,19 @@ class Simulation:
             self.tables[seat, group, index] = page.blocks
         for request, start, end, samples in step.spans:
             truth = self.truth[request]
+            if draft := step.drafts.get(request):
+                assert truth == request.tokens
+                truth += draft.tokens
             for group, reach in enumerate(self.layout.reaches if self.verify else ()):
                 for position in range(start, end):
                     self._write(self.tables[request.seat, group, position // size], request, position)
                 for position in range(reach.first_visible(start), end):
                     for part, block in enumerate(self.tables[request.seat, group, position // size]):
                         assert self.contents[block, position % size] == (part, truth[: position + 1])
-            if samples:
+            if draft:
+                tokens += [next_token(truth[: position + 1]) for position in range(start, end)]
+                truth[start + 1 :] = draft.confirmed(tokens[start - end :])
+            elif samples:
                 assert end == len(truth)
                 truth.append(next_token(truth))
                 tokens.append(truth[-1])

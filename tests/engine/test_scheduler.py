@@ -5,17 +5,19 @@ import random
 import pytest
 
 from kvferry_engine.scheduler import STEPS_IN_FLIGHT
+from kvferry_engine.speculation.costs import Costs
+from kvferry_engine.speculation.speculator import Speculator
 from kvferry_protocol.reach import Chunked, Full, Sliding
-from tests.engine.simulation import Simulation, layout_of
+from tests.engine.simulation import Guesser, Simulation, layout_of, next_token
 from tests.tiny_models import prompt_of
 
 FULL = layout_of((Full(), 2))
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
-def test_random_traffic_keeps_every_promise(first_seed):
+@pytest.mark.parametrize(("first_seed", "drafts"), [(seed, seed >= 300) for seed in range(0, 500, 100)])
+def test_random_traffic_keeps_every_promise(first_seed, drafts):
     """The simulation checks bounds, allocation, what each step reads, starvation and the count of pages."""
-    preemptions = hits = 0
+    preemptions = hits = accepted = rejected = 0
     for seed in range(first_seed, first_seed + 100):
         dice = random.Random(seed)
         reaches = [Full(), Sliding(dice.randint(1, 24)), Chunked(dice.randint(1, 24))]
@@ -23,7 +25,9 @@ def test_random_traffic_keeps_every_promise(first_seed):
         layout = layout_of(*groups, page_size=dice.choice([1, 4, 8]))
         longest, step_tokens = dice.randint(8, 120), dice.choice([1, 3, 8, 20, 64])
         least = layout.most_blocks(longest, STEPS_IN_FLIGHT * step_tokens)
-        world = Simulation(layout, int(least * dice.choice([1, 1, 1.3, 3])), step_tokens=step_tokens)
+        speculator = Speculator(Costs(1, lambda: 0.1, int), step_tokens) if drafts else None
+        blocks = int(least * dice.choice([1, 1, 1.3, 3]))
+        world = Simulation(layout, blocks, step_tokens=step_tokens, speculator=speculator)
         for _ in range(80):
             live = [request for request in world.requests if not request.ended]
             if dice.random() < 0.2:
@@ -32,6 +36,7 @@ def test_random_traffic_keeps_every_promise(first_seed):
                 prompt = prompt[: dice.randint(1, longest - 1)]
                 answer = dice.randint(1, longest - len(prompt)) if dice.random() < 0.85 else 0
                 world.add(prompt, answer, fetch=dice.random() < 0.3, tenant=str(len(prompt) % (1 + seed % 3)))
+                world.requests[-1].drafter = Guesser(dice) if drafts and dice.random() < 0.8 else None
             if live and dice.random() < 0.04:
                 world.scheduler.cancel(dice.choice(live))
             if world.fetching and dice.random() < 0.3:
@@ -41,10 +46,16 @@ def test_random_traffic_keeps_every_promise(first_seed):
         for request in world.requests:
             assert request.tokens == world.truth[request][: len(request.tokens)]
             assert request.finish_reason is None or len(request.tokens) == request.max_length
+            answered = request.max_length - (request.sampling.max_tokens if request.sampling else 0)
+            for length in range(answered, len(request.tokens)):
+                assert request.tokens[length] == next_token(request.tokens[:length])
+        accepted += world.accepted
+        rejected += world.rejected
         preemptions += world.scheduler.preemptions
         hits += sum(map(bool, world.resumed.values()))
     assert preemptions > 20
     assert hits > 200
+    assert not drafts or min(accepted, rejected) > 1000
 
 
 def test_a_step_is_scheduled_before_the_last_is_committed():

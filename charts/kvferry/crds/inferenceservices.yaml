@@ -224,6 +224,13 @@ spec:
                   enforceEager:
                     description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
                     type: boolean
+                  speculation:
+                    description: 'Check guessed tokens in the same step while that is faster. Answers stay the same. Default:
+                      "auto".'
+                    enum:
+                    - auto
+                    - 'off'
+                    type: string
                   enableReturnDsaTopkIndices:
                     description: 'Let requests ask for the positions that sparse attention chose for each token. Default:
                       false.'
@@ -451,6 +458,13 @@ spec:
                       enforceEager:
                         description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
                         type: boolean
+                      speculation:
+                        description: 'Check guessed tokens in the same step while that is faster. Answers stay the same. Default:
+                          "auto".'
+                        enum:
+                        - auto
+                        - 'off'
+                        type: string
                       enableReturnDsaTopkIndices:
                         description: 'Let requests ask for the positions that sparse attention chose for each token. Default:
                           false.'
@@ -660,6 +674,13 @@ spec:
                       enforceEager:
                         description: 'Run every operation on its own, without CUDA graphs or recording. Default: false.'
                         type: boolean
+                      speculation:
+                        description: 'Check guessed tokens in the same step while that is faster. Answers stay the same. Default:
+                          "auto".'
+                        enum:
+                        - auto
+                        - 'off'
+                        type: string
                       enableReturnDsaTopkIndices:
                         description: 'Let requests ask for the positions that sparse attention chose for each token. Default:
                           false.'

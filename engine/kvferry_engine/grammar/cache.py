@@ -29,8 +29,15 @@ class Grammars:
     """Belongs to the event loop. Nothing is started or read until the first grammar is asked for."""
 
     def __init__(
-        self, folder: Path, vocab_size: int, *, cache_bytes: int = CACHE_BYTES, cpu_seconds: float = CPU_SECONDS
+        self,
+        folder: Path,
+        vocab_size: int,
+        *,
+        cache_bytes: int = CACHE_BYTES,
+        cpu_seconds: float = CPU_SECONDS,
+        forecasts: bool = False,
     ) -> None:
+        self._forecasts = forecasts
         self.cached_bytes = 0
         self._cache_bytes = cache_bytes
         self._cache: OrderedDict[str, tuple[Compiled, int]] = OrderedDict()  # least recently used first
@@ -65,7 +72,8 @@ class Grammars:
     def _compile(self, grammar: str) -> tuple[Compiled, int]:
         native = self._compiler.compile(grammar)
         watched = len(grammar) > _SMALL_CHARACTERS or '"grammar"' in grammar
-        return Compiled(native, watched), native.memory_size_bytes + len(grammar)
+        speller = self._compiler.speller() if self._forecasts and not watched else None
+        return Compiled(native, watched, speller), native.memory_size_bytes + len(grammar)
 
     def _keep(self, grammar: str, done: asyncio.Future[tuple[Compiled, int]]) -> None:
         if grammar in self._jobs and self._jobs[grammar].done is done:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from kvferry_engine.grammar import trial
 from kvferry_engine.grammar.constraint import GrammarError, patiently
+from kvferry_engine.grammar.forecast import Speller
 
 if TYPE_CHECKING:
     import xgrammar
@@ -36,6 +37,7 @@ class Compiler:
         self._closed = False
         self._native: xgrammar.GrammarCompiler | None = None
         self._vocabulary: xgrammar.TokenizerInfo | None = None
+        self._speller: Speller | None = None
         self._compiles = 0
         self._native_lock = threading.Lock()
 
@@ -50,6 +52,13 @@ class Compiler:
                 raise
             tag = _answer(self._ask(grammar or "null"))
         return patiently(lambda: native.compile_structural_tag(tag), trial.QUICK_SECONDS).result()
+
+    def speller(self) -> Speller:
+        """Only after a grammar has been compiled."""
+        with self._native_lock:
+            assert self._vocabulary is not None
+            self._speller = self._speller or Speller(self._tokenizer, self._vocabulary.decoded_vocab)
+            return self._speller
 
     def close(self) -> None:
         with self._trials_lock:

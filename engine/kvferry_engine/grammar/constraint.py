@@ -7,6 +7,7 @@ Every request of a step waits for it, so a constraint that overspends its allowa
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from kvferry_engine.grammar.forecast import Forecast, Speller
 from kvferry_engine.grammar.trial import NICENESS
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class GrammarError(Exception):
 class Compiled:
     native: xgrammar.CompiledGrammar
     watched: bool  # whether a single mask might take long, and must be made where it can be left behind
+    speller: Speller | None = None
     ran_away: bool = False  # one was left behind, and may still be running
 
 
@@ -72,6 +75,16 @@ class Constraint:
         self._grammar = grammar
         self._matcher = xgrammar.GrammarMatcher(grammar.native, override_stop_tokens=sorted(stop_token_ids) or None)
         self._seconds_left = ALLOWANCE_SECONDS
+
+    def fork(self) -> Constraint:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.fork()
+        return twin
+
+    def forecast(self, prompt_length: int) -> Forecast | None:
+        """Only before the first token. None if following guesses through this grammar might be slow."""
+        speller = None if self._grammar.watched else self._grammar.speller
+        return speller and Forecast(self._matcher.fork(), speller, prompt_length)
 
     def accept(self, token: int) -> bool:
         if self._is_over():

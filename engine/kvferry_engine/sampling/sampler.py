@@ -6,7 +6,7 @@ their own once that token is known, which is while the step's own forward pass r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,20 +19,22 @@ from kvferry_engine.captures.recorder import Recorded
 from kvferry_engine.request import Request
 from kvferry_engine.sampling.scores import score
 from kvferry_engine.sampling.shaper import Shaper, adjustments
+from kvferry_engine.step import Draft
 from kvferry_engine.tensors import host_tensor
 from kvferry_kernels.devices import Device
 from kvferry_kernels.interface import Adjustments, Kernels, SamplingRows
 from kvferry_protocol.messages import Sampling, Score
 
-_Lesson = tuple[Shaper, list[int], int | None]  # the tokens that a shaper has not seen, then one of the last step's
+# The tokens that a shaper has not seen, then one of the last step's, and the draft that follows them.
+_Lesson = tuple[Shaper, list[int], int | None, Draft | None]
 
 
 @dataclass(slots=True)
 class Result:
     """What a step gives."""
 
-    tokens: list[int]  # one for each span that samples
-    scores: dict[Request, Score] = field(default_factory=dict)
+    tokens: list[int]  # one for each row that samples
+    scores: dict[Request, list[Score]] = field(default_factory=dict)
     prompt_scores: list[tuple[Request, int, list[Score]]] = field(default_factory=list)  # from which position
     recorded: Recorded = field(default_factory=list)
 
@@ -66,22 +68,26 @@ class Sampler:
         self._kernels, self._device, self._vocab_size = kernels, device, vocab_size
         self._shaping = ThreadPoolExecutor(1, "shaping")
 
-    def prepare(self, sampled: Sequence[tuple[Request, int]], before: Future[Result]) -> Draw:
-        """Plan to sample each request at a position. `before` is the last step that was prepared."""
+    def prepare(
+        self, sampled: Sequence[tuple[Request, int]], drafts: Mapping[Request, Draft], before: Future[Result]
+    ) -> Draw:
+        """Plan to sample each row's request at a position. `before` is the last step that was prepared."""
         options = [request.sampling for request, _ in sampled if request.sampling]
         draw = Draw.plain(options, [position for _, position in sampled])
         draw.scored = [
             (row, sampled[row][0], option.logprobs) for row, option in enumerate(options) if option.logprobs is not None
         ]
-        lessons: list[_Lesson] = []
-        for request, position in sampled:
-            if request.shaper:
-                carried = self.index[request] if position > len(request.tokens) else None
-                lessons.append((request.shaper, request.tokens[request.shaped : position], carried))
-                request.shaped = position
-        if lessons:
-            shapers = [request.shaper for request, _ in sampled]
-            draw.adjustments = self._shaping.submit(self._shape, lessons, shapers, before)
+        if any([request.shaper for request, _ in sampled]):
+            lessons: list[_Lesson | None] = []
+            for request, position in sampled:
+                draft, unknown = drafts.get(request), position > len(request.tokens)
+                if not request.shaper:
+                    lessons.append(None)
+                elif not (draft and unknown):  # a draft's rows come with the lesson of the row before them
+                    carried = self.index[request] if unknown else None
+                    lessons.append((request.shaper, request.tokens[request.shaped : position], carried, draft))
+                    request.shaped = position
+            draw.adjustments = self._shaping.submit(adjustments, _shapers(lessons, before), self._vocab_size)
         self.index = {request: index for index, (request, _) in enumerate(sampled)}
         return draw
 
@@ -100,7 +106,14 @@ class Sampler:
             indices = upload(host_tensor(rows))
             logits, samples = kernels.take_rows(logits, indices), samples.index_select(0, indices)
         scores = score(kernels, self._device, logits, samples, alternatives)
-        return lambda: Result(tokens(), dict(zip(requests, scores(), strict=True)))
+
+        def wait() -> Result:
+            result = Result(tokens())
+            for request, each in zip(requests, scores(), strict=True):
+                result.scores.setdefault(request, []).append(each)
+            return result
+
+        return wait
 
     def warm_up(self, logits: Tensor) -> None:
         """Compile what only some requests use. `logits` has one row."""
@@ -113,9 +126,20 @@ class Sampler:
     def close(self) -> None:
         self._shaping.shutdown(cancel_futures=True)
 
-    def _shape(
-        self, lessons: list[_Lesson], shapers: list[Shaper | None], before: Future[Result]
-    ) -> tuple[Tensor, ...]:
-        for shaper, tokens, carried in lessons:
-            shaper.take(tokens if carried is None else [*tokens, before.result().tokens[carried]])
-        return adjustments(shapers, self._vocab_size)
+
+def _shapers(lessons: list[_Lesson | None], before: Future[Result]) -> Iterator[Shaper | None]:
+    """The shaper of each row, valid until the next. Only a copy follows a draft, so a wrong guess leaves no trace."""
+    for lesson in lessons:
+        if not lesson:
+            yield None
+            continue
+        shaper, tokens, carried, draft = lesson
+        shaper.take(tokens if carried is None else [*tokens, before.result().tokens[carried]])
+        yield shaper
+        if draft:
+            shaper = shaper.fork()
+            for index, token in enumerate(draft.tokens):
+                shaper.take([token])
+                yield shaper
+                if shaper.stuck:
+                    draft.usable = min(draft.usable, index)

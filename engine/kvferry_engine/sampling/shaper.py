@@ -6,9 +6,10 @@ same logits. A shaper changes on one thread only, which is neither the event loo
 
 from __future__ import annotations
 
+import copy
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,7 +38,7 @@ class Shaper:
         self.tokens, self.penalties, self.biases = array("i"), array("f"), array("f")
         self._entries: dict[int, int] = {}
         self._sampling = sampling
-        self._prompt_length = prompt_length
+        self.prompt_length = prompt_length
         self._length = 0
         self._counts: dict[int, int] = {}  # in the answer
         self._may_stop = not sampling.min_tokens
@@ -46,7 +47,7 @@ class Shaper:
 
     def take(self, tokens: list[int]) -> None:
         """Follow the request's next tokens. The first call brings the whole prompt."""
-        sampling, in_prompt = self._sampling, max(self._prompt_length - self._length, 0)
+        sampling, in_prompt = self._sampling, max(self.prompt_length - self._length, 0)
         if sampling.repetition_penalty != 1:
             for token in set(tokens):
                 self.penalties[self._entry(token)] = sampling.repetition_penalty
@@ -59,10 +60,21 @@ class Shaper:
                 self.constraint = None  # the step after the last was scheduled before the answer was seen to end
             elif self.constraint and not self.constraint.accept(token):
                 self.stick()
-        if not self._may_stop and self._length - self._prompt_length >= sampling.min_tokens:
+        if not self._may_stop and self._length - self.prompt_length >= sampling.min_tokens:
             self._may_stop = True
             for token in sampling.stop_token_ids:
                 self._set_bias(token)
+
+    def fork(self) -> Shaper:
+        twin = copy.copy(self)
+        twin.constraint = self.constraint and self.constraint.fork()
+        twin.tokens, twin.penalties, twin.biases = self.tokens[:], self.penalties[:], self.biases[:]
+        twin._entries, twin._counts = self._entries.copy(), self._counts.copy()
+        return twin
+
+    @property
+    def stuck(self) -> bool:
+        return self.stuck_at < math.inf
 
     def stick(self) -> None:
         assert self.constraint
@@ -86,24 +98,31 @@ class Shaper:
         return entry
 
 
-def adjustments(shapers: Sequence[Shaper | None], vocab_size: int) -> tuple[Tensor, ...]:
-    """The fields of `Adjustments` in host memory, for rows that have these shapers."""
-    present = [shaper for shaper in shapers if shaper]
-    constrained = [(row, shaper) for row, shaper in enumerate(shapers) if shaper and shaper.constraint]
-    masks = np.empty((len(constrained), -(-vocab_size // 32)), np.int32)
-    mask_rows = np.full(len(shapers), -1, np.int32)
-    for index, (row, shaper) in enumerate(constrained):
-        assert shaper.constraint
-        shaper.constraint.fill(masks, index)
-        mask_rows[row] = index
-    for index in np.flatnonzero(~masks.any(1)).tolist():
-        constrained[index][1].stick()
+def adjustments(shapers: Iterable[Shaper | None], vocab_size: int) -> tuple[Tensor, ...]:
+    """The fields of `Adjustments` in host memory, for rows that have these shapers. Each is read before the next."""
+    words = -(-vocab_size // 32)
+    tokens, penalties, biases, masks = bytearray(), bytearray(), bytearray(), bytearray()
+    mask = np.empty((1, words), np.int32)
+    starts, mask_rows = [0], []
+    for shaper in shapers:
+        starts.append(starts[-1] + (len(shaper.tokens) if shaper else 0))
+        mask_rows.append(len(masks) // mask.nbytes if shaper and shaper.constraint else -1)
+        if not shaper:
+            continue
+        tokens += shaper.tokens
+        penalties += shaper.penalties
+        biases += shaper.biases
+        if shaper.constraint:
+            shaper.constraint.fill(mask, 0)
+            masks += mask.data
+            if not mask.any():
+                shaper.stick()
     arrays = (
-        np.cumsum([0, *(len(shaper.tokens) if shaper else 0 for shaper in shapers)], dtype=np.int32),
-        np.frombuffer(bytearray().join(shaper.tokens for shaper in present), np.int32),
-        np.frombuffer(bytearray().join(shaper.penalties for shaper in present), np.float32),
-        np.frombuffer(bytearray().join(shaper.biases for shaper in present), np.float32),
-        mask_rows,
-        masks,
+        np.array(starts, np.int32),
+        np.frombuffer(tokens, np.int32),
+        np.frombuffer(penalties, np.float32),
+        np.frombuffer(biases, np.float32),
+        np.array(mask_rows, np.int32),
+        np.frombuffer(masks, np.int32).reshape(-1, words),
     )
     return tuple(map(torch.from_numpy, arrays))
