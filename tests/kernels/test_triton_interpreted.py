@@ -11,6 +11,7 @@ from tests.kernels.cases import CASES, CPU, HUGE_CACHE, Step, check_attention, s
 from tests.kernels.latent_cases import LatentStep, check_latent_attention, check_select
 from tests.kernels.logit_cases import EVERY_WAY, sampling_rows
 from tests.kernels.quantized_cases import FP8, FP8_KV_CASES, QUANTIZED_CASES, check_linear, random_quantized
+from tests.kernels.sharing_cases import SHARING_CASES, check_sharing
 
 # float32 has tiles of its own for attention and experts, and a tolerance that shows one key too many among hundreds.
 IN_FLOAT32 = [
@@ -115,6 +116,30 @@ def test_every_one_of_many_uneven_chunks_finds_its_programs(interpreter):
 def test_a_context_split_as_finely_as_on_a_large_card_merges_to_the_same_answer(interpreter):
     step = Step(singles=((8190, 1),), heads=2, kv_heads=1, sinks=True, sharpness=4.0)
     interpreter(run_step, step, processors=132)
+
+
+def run_sharing_case(name):
+    SHARING_CASES[name](triton_kernels(torch.float16))
+
+
+@pytest.mark.parametrize("name", SHARING_CASES)
+def test_rows_that_share_pages_match_the_reference(interpreter, name):
+    interpreter(run_sharing_case, name)
+
+
+def tiles_read(runs, shared):
+    from kvferry_kernels.triton import single_rows
+
+    with patch.object(single_rows, "absorb", side_effect=single_rows.absorb) as absorb:
+        seeded(check_sharing, runs, shared)(triton_kernels(torch.float16))
+    return absorb.call_count
+
+
+def test_drafts_and_seats_with_a_common_prefix_read_it_once(interpreter):
+    assert interpreter(tiles_read, [(0, 200, 4)], {}) == 2  # of 128 keys each
+    seats = [(0, 512, 1), (1, 513, 1)]
+    assert interpreter(tiles_read, seats, {1: range(32)}) == 4 + 2
+    assert interpreter(tiles_read, seats, {}) == 2 * 5
 
 
 def test_a_head_too_large_for_the_tiles_is_refused(interpreter):

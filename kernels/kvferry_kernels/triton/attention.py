@@ -39,16 +39,10 @@ _CHUNK_TILES = {
     512: {99: Tiles(32, 32, 8, 3), 0: Tiles(32, 16, 8, 1)},
 }
 _FP8_CHUNK_TILES = _CHUNK_TILES | {256: _CHUNK_TILES[256] | {99: Tiles(64, 16, 8, 3)}}  # widening takes registers
-_SINGLE_TILES = {
-    64: {99: Tiles(16, 128, 4, 5), 0: Tiles(16, 128, 4, 2)},
-    128: {99: Tiles(16, 64, 4, 5), 0: Tiles(16, 64, 4, 2)},
-    256: {99: Tiles(16, 32, 4, 5), 0: Tiles(16, 32, 4, 2)},
-    512: {99: Tiles(16, 32, 8, 3), 0: Tiles(16, 16, 8, 1)},
-}
 
 
 @triton.jit
-def _first_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def first_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     first = position * 0
     if WINDOW:
         first = tl.maximum(first, position - WINDOW + 1)
@@ -58,7 +52,7 @@ def _first_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) 
 
 
 @triton.jit
-def _absorb(
+def absorb(
     weighted: tl.tensor, peak: tl.tensor, total: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
     pages: tl.tensor, block_stride: tl.tensor, scale: tl.tensor, start: tl.tensor, low: tl.tensor, high: tl.tensor,
     first: tl.tensor, last: tl.tensor,
@@ -87,7 +81,7 @@ def _absorb(
 
 
 @triton.jit
-def _nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+def nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A running softmax: the weighted sum of values, the peak score, and the total of the weights."""
     peak = tl.full([QUERIES], NO_SCORE, tl.float32)
     return tl.zeros([QUERIES, WIDTH], tl.float32), peak, tl.zeros([QUERIES], tl.float32)
@@ -155,22 +149,22 @@ def chunks_kernel(
     origin = tl.load(positions + first_row)
     earliest = origin + tile * QUERIES // GROUP
     high = origin + (tl.minimum(tile * QUERIES + QUERIES, count) - 1) // GROUP + 1
-    low = _first_seen(earliest, WINDOW, CHUNK)
+    low = first_seen(earliest, WINDOW, CHUNK)
     last = (origin + number // GROUP)[:, None]
-    first = _first_seen(last, WINDOW, CHUNK)
+    first = first_seen(last, WINDOW, CHUNK)
 
     # The inner tiles of keys are seen whole by every query, and need no masks. The edges lie on both sides of them.
-    inner_start = tl.cdiv(_first_seen(high - 1, WINDOW, CHUNK), KEYS)
+    inner_start = tl.cdiv(first_seen(high - 1, WINDOW, CHUNK), KEYS)
     inner_tiles = tl.maximum((earliest + 1) // KEYS - inner_start, 0)
-    weighted, peak, total = _nothing_seen(QUERIES, WIDTH)
+    weighted, peak, total = nothing_seen(QUERIES, WIDTH)
     for inner in range(inner_start, inner_start + inner_tiles):
-        weighted, peak, total = _absorb(
+        weighted, peak, total = absorb(
             weighted, peak, total, query, keys, values, pages, block_stride, scale,
             inner * KEYS, low, high, first, last, False, DIM, PAGE, KEYS,
         )  # fmt: skip
     for edge in range(low // KEYS, tl.cdiv(high, KEYS) - inner_tiles):
         start = tl.where(edge < inner_start, edge, edge + inner_tiles) * KEYS
-        weighted, peak, total = _absorb(
+        weighted, peak, total = absorb(
             weighted, peak, total, query, keys, values, pages, block_stride, scale,
             start, low, high, first, last, True, DIM, PAGE, KEYS,
         )  # fmt: skip
@@ -180,69 +174,13 @@ def chunks_kernel(
     tl.store(to, result, (numbers < count)[:, None] & (column < DIM))
 
 
-@triton.jit
-def split_row(
-    positions: tl.tensor, seats: tl.tensor, row: tl.tensor, splits: tl.tensor, least: tl.tensor,
-    WINDOW: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """What a row sees, [low, high), as `used` splits of `span` positions from `origin`. Padding uses none.
-
-    This is worked out on the device so that one recorded launch suits every length.
-    """
-    high = tl.load(positions + row) + 1
-    low = _first_seen(high - 1, WINDOW, CHUNK)
-    origin = low // KEYS * KEYS
-    span = tl.cdiv(tl.maximum(tl.cdiv(high - origin, splits), least), KEYS) * KEYS
-    return low, high, origin, span, tl.where(tl.load(seats + row) >= 0, tl.cdiv(high - origin, span), 0)
-
-
-@triton.jit(
-    do_not_specialize=["splits", "least", "table_stride"],
-    do_not_specialize_on_alignment=["positions", "seats", "table"],
-)
-def single_rows_kernel(
-    partials: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, least: tl.tensor, q: tl.tensor, keys: tl.tensor,
-    values: tl.tensor, table: tl.tensor, positions: tl.tensor, seats: tl.tensor, q_stride: tl.tensor,
-    block_stride: tl.tensor, table_stride: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    CHUNK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Attend to one split of one row's context, leaving its result and its weight for `merge_splits_kernel`."""
-    row, split = tl.program_id(0) // KV_HEADS, tl.program_id(2)
-    kv_head = tl.program_id(0) % KV_HEADS
-    low, high, origin, span, used = split_row(positions, seats, row, splits, least, WINDOW, CHUNK, KEYS)
-    if split >= used:
-        return
-
-    member = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
-    head, column = kv_head * GROUP + member, tl.arange(0, WIDTH)[None, :]
-    mask = (member < GROUP)[:, None] & (column < DIM)
-    query = tl.load(q + row * q_stride + head[:, None] * DIM + column, mask, 0.0)
-    pages = table + tl.load(seats + row) * table_stride
-    keys += kv_head * (PAGE * DIM)
-    values += kv_head * (PAGE * DIM)
-
-    weighted, peak, total = _nothing_seen(QUERIES, WIDTH)
-    for tile in range((origin + split * span) // KEYS, tl.cdiv(tl.minimum(origin + (split + 1) * span, high), KEYS)):
-        weighted, peak, total = _absorb(
-            weighted, peak, total, query, keys, values, pages, block_stride, scale,
-            tile * KEYS, low, high, low, high - 1, True, DIM, PAGE, KEYS,
-        )  # fmt: skip
-
-    slot = (row * (KV_HEADS * GROUP) + head) * splits + split
-    tl.store(partials + slot[:, None] * DIM + column, weighted * (1 / total)[:, None], mask)
-    tl.store(log_totals + slot, peak + tl.log2(total), member < GROUP)
-
-
-@triton.jit(do_not_specialize=["splits", "least"], do_not_specialize_on_alignment=["positions", "seats"])
+@triton.jit(do_not_specialize=["splits"])
 def merge_splits_kernel(
-    out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, least: tl.tensor,
-    positions: tl.tensor, seats: tl.tensor, sinks: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+    out: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, used_splits: tl.tensor, splits: tl.tensor,
+    sinks: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     vector = tl.program_id(0)  # numbered by row, then head
-    _, _, _, _, used = split_row(positions, seats, vector // HEADS, splits, least, WINDOW, CHUNK, KEYS)
+    used = tl.load(used_splits + vector // HEADS)
     split, column = tl.arange(0, MAX_SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     slot = vector * splits + split
     log_total = tl.load(log_totals + slot, split < used, NO_SCORE)
@@ -254,19 +192,26 @@ def merge_splits_kernel(
 
 
 def merge_splits(
-    out: Tensor, partials: Tensor, log_totals: Tensor, least: int, batch: Batch, keys: int, window: int,
-    chunk: int = 0, sinks: Tensor | None = None,
-) -> None:  # fmt: skip
-    """Join the splits that `split_row` made with these arguments."""
+    out: Tensor, partials: Tensor, log_totals: Tensor, used_splits: Tensor, sinks: Tensor | None = None
+) -> None:
+    """Join the first `used_splits[row]` splits of each row. Padding uses none."""
     rows, heads, splits, size = partials.shape
     width = min(max(16, triton.next_power_of_2(size)), 128)
     merge_splits_kernel[(rows * heads, triton.cdiv(size, width))](
-        out, partials, log_totals, splits, least, batch.positions, batch.seats, sinks,
-        HEADS=heads, DIM=size, WINDOW=window, CHUNK=chunk, KEYS=keys, MAX_SPLITS=MOST_SPLITS, WIDTH=width,
-    )  # fmt: skip
+        out,
+        partials,
+        log_totals,
+        used_splits,
+        splits,
+        sinks,
+        HEADS=heads,
+        DIM=size,
+        MAX_SPLITS=MOST_SPLITS,
+        WIDTH=width,
+    )
 
 
-def _launch_options(
+def launch_options(
     q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, card: Card, tiles: dict[int, dict[int, Tiles]]
 ) -> dict[str, Any]:
     """The arguments that the kernels for chunks and for single rows have in common."""
@@ -290,25 +235,7 @@ def _launch_options(
 
 def attend_chunks(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, card: Card) -> None:
     table = _CHUNK_TILES if cache.keys.dtype == q.dtype else _FP8_CHUNK_TILES
-    options = _launch_options(q, cache, batch, attend, card, table)
+    options = launch_options(q, cache, batch, attend, card, table)
     chunks = len(batch.chunk_starts) - 1
     tiles = (len(q) - batch.single_rows) * options["GROUP"] // options["QUERIES"] + chunks
     chunks_kernel[(tiles * options["KV_HEADS"],)](out, batch.chunk_starts, chunks, sinks=attend.sinks, **options)
-
-
-def attend_single_rows(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, card: Card) -> None:
-    options = _launch_options(q, cache, batch, attend, card, _SINGLE_TILES)
-    rows, (_, heads, head_dim) = batch.single_rows, q.shape
-    programs = rows * options["KV_HEADS"]
-
-    # A small batch is split finely to occupy the card. A large one still splits, so that one long context among many
-    # short ones does not hold up the step.
-    least = 128 if programs < card.processors else 512
-    reach = min(limit for limit in (cache.table.shape[1] * options["PAGE"], attend.window, attend.chunk) if limit)
-    splits = min(max(4, 16 * card.processors // programs), triton.cdiv(reach, least), MOST_SPLITS)
-
-    partials = q.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
-    log_totals = q.new_empty((rows, heads, splits), dtype=torch.float32)
-    grid = (programs, triton.cdiv(options["GROUP"], options["QUERIES"]), splits)
-    single_rows_kernel[grid](partials, log_totals, splits, least, **options)
-    merge_splits(out, partials, log_totals, least, batch, options["KEYS"], attend.window, attend.chunk, attend.sinks)

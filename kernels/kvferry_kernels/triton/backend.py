@@ -38,6 +38,7 @@ from kvferry_kernels.triton.card import Card
 from kvferry_kernels.triton.experts import mix, route
 from kvferry_kernels.triton.graphs import GraphPool
 from kvferry_kernels.triton.rows import put_rows, store_rows
+from kvferry_kernels.triton.single_rows import attend_single_rows
 
 
 class TritonKernels(ReferenceKernels):
@@ -109,7 +110,7 @@ class TritonKernels(ReferenceKernels):
     def attention(self, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend) -> Tensor:
         out = q.new_empty(q.shape)
         if batch.single_rows:
-            attention.attend_single_rows(out, q, cache, batch, attend, self._card)
+            attend_single_rows(out, q, cache, batch, attend, self._card)
         if batch.single_rows < len(q):
             attention.attend_chunks(out, q, cache, batch, attend, self._card)
         return out.flatten(1)

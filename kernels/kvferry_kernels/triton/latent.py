@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvferry_kernels.interface import Batch, Latents
 from kvferry_kernels.triton import fp8
-from kvferry_kernels.triton.attention import LOG2_E, MOST_SPLITS, NO_SCORE, Tiles, find_tile, merge_splits, split_row
+from kvferry_kernels.triton.attention import LOG2_E, MOST_SPLITS, NO_SCORE, Tiles, find_tile, merge_splits
 from kvferry_kernels.triton.card import Card
 from kvferry_kernels.triton.rows import load_rows, product_width
 
@@ -85,10 +85,10 @@ def _store_results(out: tl.tensor, vector: tl.tensor, real: tl.tensor, results: 
     do_not_specialize_on_alignment=["positions", "seats", "table", "chunk_starts"],
 )
 def latent_chunks_kernel(
-    chunk_starts: tl.tensor, chunks: tl.tensor, out: tl.tensor, q: tl.tensor, q_rotary: tl.tensor, latents: tl.tensor,
-    rotaries: tl.tensor, table: tl.tensor, positions: tl.tensor, seats: tl.tensor, q_stride: tl.tensor,
-    q_rotary_stride: tl.tensor, latent_stride: tl.tensor, rotary_stride: tl.tensor, table_stride: tl.tensor,
-    scale: tl.tensor,
+    chunk_starts: tl.tensor, chunks: tl.tensor, out: tl.tensor, q: tl.tensor, q_rotary: tl.tensor,
+    latents: tl.tensor, rotaries: tl.tensor, table: tl.tensor, positions: tl.tensor, seats: tl.tensor,
+    q_stride: tl.tensor, q_rotary_stride: tl.tensor, latent_stride: tl.tensor, rotary_stride: tl.tensor,
+    table_stride: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, LATENT: tl.constexpr, ROTARY: tl.constexpr, WIDTH: tl.constexpr, ROTARY_WIDTH: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -119,24 +119,28 @@ def latent_chunks_kernel(
     do_not_specialize_on_alignment=["positions", "seats", "table"],
 )
 def latent_rows_kernel(
-    partials: tl.tensor, log_totals: tl.tensor, splits: tl.tensor, least: tl.tensor, selected: tl.tensor,
-    selected_stride: tl.tensor, out: tl.tensor, q: tl.tensor, q_rotary: tl.tensor, latents: tl.tensor,
-    rotaries: tl.tensor, table: tl.tensor, positions: tl.tensor, seats: tl.tensor, q_stride: tl.tensor,
-    q_rotary_stride: tl.tensor, latent_stride: tl.tensor, rotary_stride: tl.tensor, table_stride: tl.tensor,
-    scale: tl.tensor,
+    partials: tl.tensor, log_totals: tl.tensor, used_splits: tl.tensor, splits: tl.tensor, least: tl.tensor,
+    selected: tl.tensor, selected_stride: tl.tensor, out: tl.tensor, q: tl.tensor, q_rotary: tl.tensor,
+    latents: tl.tensor, rotaries: tl.tensor, table: tl.tensor, positions: tl.tensor, seats: tl.tensor,
+    q_stride: tl.tensor, q_rotary_stride: tl.tensor, latent_stride: tl.tensor, rotary_stride: tl.tensor,
+    table_stride: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, LATENT: tl.constexpr, ROTARY: tl.constexpr, WIDTH: tl.constexpr, ROTARY_WIDTH: tl.constexpr,
     PAGE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, TOP_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some heads of one row attend to one split of its context or selection. An only split needs no merging."""
     tiles = (HEADS + QUERIES - 1) // QUERIES
     row, split = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(1)
-    # A selection has as many entries as a window of TOP_K has positions, and is cut into the same splits.
-    first, end, _, span, used = split_row(positions, seats, row, splits, least, TOP_K, 0, 1)
+    # The cuts are worked out on the device, so that one recorded launch suits every length.
+    end = tl.load(positions + row) + 1
+    count = tl.minimum(end, TOP_K) if TOP_K else end
+    span = tl.maximum(tl.cdiv(count, splits), least)
+    used = tl.where(tl.load(seats + row) >= 0, tl.cdiv(count, span), 0)
+    tl.store(used_splits + row, used, (split == 0) & (tl.program_id(0) % tiles == 0))
     if split >= used and splits > 1:
         return
 
     heads = tl.program_id(0) % tiles * QUERIES + tl.arange(0, QUERIES)
-    head, high = tl.minimum(heads, HEADS - 1), tl.where(used > 0, tl.minimum((split + 1) * span, end - first), 0)
+    head, high = tl.minimum(heads, HEADS - 1), tl.where(used > 0, tl.minimum((split + 1) * span, count), 0)
     results, log_total = _attend(
         _load_queries(q, row * q_stride + head * LATENT, LATENT, WIDTH),
         _load_queries(q_rotary, row * q_rotary_stride + head * ROTARY, ROTARY, ROTARY_WIDTH),
@@ -152,7 +156,7 @@ def latent_rows_kernel(
         tl.store(log_totals + vector * splits + split, log_total, heads < HEADS)
 
 
-def _attend_rows(rows: int, selected: Tensor | None, batch: Batch, card: Card, options: dict[str, Any]) -> None:
+def _attend_rows(rows: int, selected: Tensor | None, card: Card, options: dict[str, Any]) -> None:
     """The first `rows` rows, one by one."""
     out, heads, size = options["out"], options["HEADS"], options["LATENT"]
     queries = min(options["QUERIES"], product_width(heads))
@@ -167,11 +171,12 @@ def _attend_rows(rows: int, selected: Tensor | None, batch: Batch, card: Card, o
     merged = rows if splits > 1 else 0  # merging no rows still compiles the kernel, so that no later step waits
     partials = out.new_empty((merged, heads, splits, size), dtype=torch.float32)
     log_totals = out.new_empty((merged, heads, splits), dtype=torch.float32)
+    used = out.new_empty(rows, dtype=torch.int32)
     latent_rows_kernel[(programs, splits)](
-        partials, log_totals, splits, _LEAST_SPAN, selected, 0 if selected is None else selected.stride(0),
+        partials, log_totals, used, splits, _LEAST_SPAN, selected, 0 if selected is None else selected.stride(0),
         TOP_K=top_k, **options | {"QUERIES": queries},
     )  # fmt: skip
-    merge_splits(out, partials, log_totals, _LEAST_SPAN, batch, keys=1, window=top_k)
+    merge_splits(out, partials, log_totals, used)
 
 
 def latent_attention(
@@ -196,7 +201,7 @@ def latent_attention(
 
     alone = batch.single_rows if selected is None else rows  # rows with selections of their own share no keys
     if alone:
-        _attend_rows(alone, selected, batch, card, options)
+        _attend_rows(alone, selected, card, options)
     if alone < rows:
         chunks = len(batch.chunk_starts) - 1
         programs = (rows - alone) * heads // tiles.queries + chunks
