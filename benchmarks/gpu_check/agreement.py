@@ -14,6 +14,7 @@ from benchmarks.gpu_check.bench import Bench
 from benchmarks.gpu_check.kernels import PAGE, SWIGLU, random_cache, random_experts
 from kvferry_kernels.interface import Attend, Batch, Latents, PagedRows, Router
 from tests.kernels import cases, copy_cases, latent_cases, quantized_cases
+from tests.kernels.sharing_cases import SHARING_CASES
 
 # Every case runs in the dtype that models are served in. The other dtypes differ only in tiles and rounding.
 _IN_EVERY_DTYPE = (
@@ -45,6 +46,9 @@ def _compare_kernels(bench: Bench) -> None:
     for dtype, name in [*product([scale.dtype], cases.CASES), *product(others, _IN_EVERY_DTYPE)][:: scale.case_stride]:
         with bench.checking(f"{name} in {dtype}"):
             cases.CASES[name](bench.kernels(dtype))
+    for name in list(SHARING_CASES)[:: scale.case_stride]:
+        with bench.checking(f"attention of {name}"):
+            SHARING_CASES[name](bench.kernels())
     shape = scale.shape
     step = cases.Step(
         singles=((scale.long_prompts[-1], 1), None, (0, 1)),

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_check.scales import Scale
+from benchmarks.gpu_check.targets import Figure, Target, table
 from kvferry_kernels.devices import open_device
 from kvferry_kernels.interface import Kernels
 
@@ -30,8 +31,12 @@ class Ceiling:
 
     def compare(self, amount: float, seconds: float) -> str:
         """`amount` is bytes or floating-point operations."""
-        rate, size = amount / seconds, {"GB/s": 1e9, "TFLOP/s": 1e12}[self.unit]
-        return f"{rate / size:8,.1f} {self.unit}, {rate / self.per_second:4.0%} of {self.name}"
+        rate = amount / seconds
+        return f"{self.rate(rate):>{9 + len(self.unit)}}, {rate / self.per_second:4.0%} of {self.name}"
+
+    def rate(self, per_second: float) -> str:
+        size = {"GB/s": 1e9, "TFLOP/s": 1e12}[self.unit]
+        return f"{per_second / size:,.1f} {self.unit}"
 
 
 class Bench:
@@ -41,6 +46,11 @@ class Bench:
         self._failures: list[str] = []
         self._omitted: list[str] = []
         self._began = time.monotonic()
+        self.figures: dict[Target, Figure] = {}
+
+    @property
+    def elapsed_seconds(self) -> float:
+        return time.monotonic() - self._began
 
     def kernels(self, dtype: torch.dtype | None = None, kv_dtype: torch.dtype | None = None) -> Kernels[Any]:
         from kvferry_kernels.triton import TritonKernels  # not before the command has chosen Triton's mode
@@ -82,7 +92,9 @@ class Bench:
     @cached_property
     def memory(self) -> Ceiling:
         to, source = (self.device.empty(self.scale.sweep_bytes) for _ in range(2))
-        return self._ceiling("a plain copy", 2 * len(to), partial(to.copy_, source))
+        copy = self._ceiling("a plain copy", 2 * len(to), partial(to.copy_, source))
+        read = self._ceiling("a plain read", len(to), source.zero_().view(torch.float32).sum)
+        return max(copy, read, key=lambda ceiling: ceiling.per_second)
 
     @cached_property
     def arithmetic(self) -> Ceiling:
@@ -109,10 +121,19 @@ class Bench:
     def heading(self, name: str) -> None:
         gc.collect()
         torch.cuda.empty_cache()
-        print(f"\n== {name}, from {time.monotonic() - self._began:.0f} s", flush=True)
+        print(f"\n== {name}, from {self.elapsed_seconds:.0f} s", flush=True)
 
     def report(self, name: str, seconds: float, remark: str = "") -> None:
         print(f"{name:<58}{seconds * 1e6:12,.1f} us  {remark}".rstrip(), flush=True)
+
+    def record(self, target: Target, value: float, basis: str) -> None:
+        """Of several figures for one target, the worst stands."""
+        if target not in self.figures or target.margin(value) < target.margin(self.figures[target].value):
+            self.figures[target] = Figure(value, basis)
+
+    def record_share(self, target: Target, work: str, ceiling: Ceiling, amount: float, seconds: float) -> None:
+        basis = f"{work}: {ceiling.rate(amount / seconds)}; {ceiling.name}: {ceiling.rate(ceiling.per_second)}"
+        self.record(target, amount / seconds / ceiling.per_second, basis)
 
     def omit(self, name: str, reason: str) -> None:
         self._omitted.append(name)
@@ -135,5 +156,6 @@ class Bench:
         verdict = f"FAILED: {'; '.join(self._failures)}" if self._failures else "Every check passed"
         if self._omitted:
             verdict += f". Not measured: {'; '.join(self._omitted)}"
-        print(f"\n{verdict} ({time.monotonic() - self._began:.0f} s)")
+        print(f"\n{table(self.figures, interpreted=self.scale.interpreted)}")
+        print(f"\n{verdict} ({self.elapsed_seconds:.0f} s)")
         return int(bool(self._failures))

@@ -12,7 +12,7 @@ MIB = 2**20
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """A Llama, or with `experts` a gpt-oss, in which every other layer has a window."""
+    """A Llama, or with `experts` a gpt-oss, in which those are MXFP4 and every other layer has a window."""
 
     layers: int
     hidden: int
@@ -27,8 +27,9 @@ class Shape:
 
     def config(self) -> dict[str, Any]:
         mixture = {"num_local_experts": self.experts, "num_experts_per_tok": self.top_k, "sliding_window": self.window}
+        coding = {"quantization_config": {"quant_method": "mxfp4"}}
         return {
-            **({"model_type": "gpt_oss", **mixture} if self.experts else {"model_type": "llama"}),
+            **({"model_type": "gpt_oss", **mixture, **coding} if self.experts else {"model_type": "llama"}),
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
@@ -43,6 +44,20 @@ class Shape:
     def layer_weights(self) -> int:
         """Those that one token meets."""
         return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.top_k * self.intermediate)
+
+    @property
+    def step_bytes(self) -> float:
+        """Of the weights that one token reads. An MXFP4 weight has 4 bits, and a scale of 8 to every 32."""
+        coded = 3 * self.top_k * self.hidden * self.intermediate if self.experts else 0
+        return self.layers * (2 * (self.layer_weights - coded) + coded * 17 / 32) + 2 * self.hidden * self.vocabulary
+
+    def prefill_flops(self, length: int) -> int:
+        """Of the last layer, a prompt needs only the projection to queries, keys and values."""
+        weights = (self.layers - 1) * self.layer_weights + self.hidden * (
+            self.heads + 2 * self.kv_heads
+        ) * self.head_dim
+        seen = sum(position + 1 - unseen for position in range(length) for unseen in self.unseen(position)[:-1])
+        return 2 * length * weights + 4 * self.head_dim * self.heads * seen
 
     def unseen(self, position: int) -> list[int]:
         """For each layer, how many earlier tokens `position` does not see."""
@@ -99,15 +114,18 @@ class Scale:
     sampled_rows: tuple[int, ...] = (1, 128)
     single_rows: tuple[tuple[int, int], ...] = ((1, 1024), (1, 32768), (16, 4096), (256, 1024))  # rows, context
     chunks: tuple[tuple[int, int], ...] = ((0, 2048), (0, 8192), (30720, 2048))  # first position, rows
+    sharing: tuple[int, int] = (16, 4096)  # seats, context
     streams: tuple[int, ...] = (1, 16, 128)
     stream_prompt: int = 512
     stream_answer: int = 192
+    batch_requests: int = 32
+    batch_tokens: int = 1000  # in each prompt, and in each answer
     long_prompts: tuple[int, ...] = (2048, 8192)
     kv_cache_bytes: int = 14 * 1024 * MIB  # for each of the two workers
     slab_bytes: int = 1024 * MIB
 
 
-_GPT_OSS = Shape(8, 2880, 2880, 64, 8, 64, 201088, experts=32, top_k=4, window=128)  # a third of gpt-oss-20b's layers
+_GPT_OSS = Shape(24, 2880, 2880, 64, 8, 64, 201088, experts=32, top_k=4, window=128)
 _8B = Scale(Shape(32, 4096, 14336, 32, 8, 128, 128256), _GPT_OSS, LatentScale())
 SCALES = {
     "8b": _8B,
@@ -133,7 +151,10 @@ SCALES = {
         sampled_rows=(2,),
         single_rows=((2, 32),),
         chunks=((16, 32),),
-        streams=(2,),
+        sharing=(2, 32),
+        streams=(1,),
+        batch_requests=2,
+        batch_tokens=2,
         stream_prompt=5,
         stream_answer=3,
         long_prompts=(33,),
