@@ -115,6 +115,24 @@ def test_a_prompt_is_handed_over_when_it_would_stall_streams_and_prefill_has_tim
     assert (fleet.route(PREFIX)[1], fleet.route(PREFIX[:20])[1], fleet.route(PREFIX, "never")[1]) == ("p0", None, None)
 
 
+@pytest.mark.parametrize("step_seconds", [0.005, 0.04])
+@pytest.mark.parametrize("remainder", [20, 32, 64])
+def test_short_remainders_stay_on_decode_however_many_come_at_once(step_seconds, remainder):
+    fleet = Fleet("p0 d0")
+    for name in fleet.members:
+        fleet.report(name, step_seconds=step_seconds)
+        fleet.hold(name, PREFIX)
+    assert {fleet.route(PREFIX + [number] * remainder, book=True) for number in range(32)} == {("d0", None, None)}
+    assert fleet.route(PREFIX + [99] * 400)[1] == "p0"
+
+
+def test_the_default_fleet_computes_each_of_several_new_prefixes_once():
+    fleet = Fleet("p0 d0")
+    for number in range(16):
+        fleet.route([number % 4] * 2048 + [10 + number] * 32, book=True)
+    assert fleet.computed == 4 * 2048 + 16 * 32
+
+
 def test_prefill_does_not_redo_a_long_history_that_it_cannot_fetch():
     fleet = Fleet("p0 d0")
     fleet.hold("d0", PREFIX)

@@ -32,6 +32,8 @@ SEATED_TOKENS = 2048
 # A handover adds a step at prefill, a wait for the steps in flight at decode, and some round trips.
 HANDOVER_STEPS = 3
 HANDOVER_SECONDS = 0.005
+# So few tokens ride in a step of decode's, which reads the weights anyway. At prefill they would need their own.
+RIDING_TOKENS = 64
 HOST_BYTES_PER_SECOND = 1e10
 
 
@@ -109,10 +111,12 @@ def choose(prompt: Prompt, workers: Workers, disaggregate: Disaggregate, *, peer
         computer = decode if prefill is None else prefill
         return Plan(decode, prefill, source if fetched[computer] else None, int(resume[computer]), seconds)
 
-    # On decode, a prompt stalls every stream and the next to arrive. One that is quicker than a handover is not felt.
+    # On decode, a prompt stalls every stream and the next to arrive. One that is quicker than a handover is not felt,
+    # and what follows the last whole page is computed there in any case.
     handover = HANDOVER_SECONDS + HANDOVER_STEPS * w.step_seconds
     answering = _answering_seconds(prompt, w)
-    stall = np.maximum(compute - handover, 0) * (w.requests + 1)
+    unfelt = np.maximum(handover, RIDING_TOKENS * w.token_seconds)
+    stall = np.maximum((pages - resume) * page_seconds - unfelt, 0) * (w.requests + 1)
     decode, seconds = _cheapest(computing + stall + answering, w.decodes)
     alone = plan(decode, None, seconds)
 
