@@ -26,6 +26,7 @@ from kvferry_protocol.sizes import format_size
 
 MAX_BODY_BYTES = 16 * 2**20
 BODY_SECONDS = 60.0
+INLINE_PARSE_BYTES = 2**14  # parsing holds the GIL anyway, and up to here is about as quick as a trip to a thread
 STALL_SECONDS = 1.0  # a client that takes nothing for this long may not have much waiting for it
 INLINE_LOGPROBS = 32  # about half a millisecond of writing them out; more would be felt by running streams
 KEEP_ALIVE_SECONDS = 5.0
@@ -89,8 +90,9 @@ class _Exchange:
     async def run(self) -> None:
         try:
             with self._service.admission.enter(self._tenant.label, generates=True) as ticket:
-                body_type = self._endpoint.body_type
-                request = await ticket.run(parse, body_type, await read_body(self._scope, self._receive, ticket))
+                body_type, data = self._endpoint.body_type, await read_body(self._scope, self._receive, ticket)
+                small = len(data) <= INLINE_PARSE_BYTES
+                request = parse(body_type, data) if small else await ticket.run(parse, body_type, data)
                 body, salt = request.as_body(), self._tenant.salt
                 answer = Answer(self._service, body, self._id, salt, ticket=ticket, max_whole_bytes=MAX_WHOLE_BYTES)
                 self._reply = self._endpoint.reply_type(answer, request)
