@@ -33,6 +33,7 @@ _TILES = {
     256: {99: Tiles(16, 32, 4, 5), 0: Tiles(16, 32, 4, 2)},
     512: {99: Tiles(16, 32, 8, 3), 0: Tiles(16, 16, 8, 1)},
 }
+_FP8_TILES = _TILES | {64: _TILES[64] | {99: Tiles(16, 64, 4, 5)}}  # widening takes registers
 
 
 @triton.jit
@@ -123,7 +124,7 @@ def single_rows_kernel(
 
 
 def attend_single_rows(out: Tensor, q: Tensor, cache: PagedKV, batch: Batch, attend: Attend, card: Card) -> None:
-    options = launch_options(q, cache, batch, attend, card, _TILES)
+    options = launch_options(q, cache, batch, attend, card, _TILES if cache.keys.dtype == q.dtype else _FP8_TILES)
     rows, (_, heads, head_dim) = batch.single_rows, q.shape
     programs, group, queries = rows * options["KV_HEADS"], options["GROUP"], options["QUERIES"]
 
