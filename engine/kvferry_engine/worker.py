@@ -67,7 +67,8 @@ class Worker:
             raise SetupError("--disk-cache-size needs --disk-cache-dir")
         limits = loaded.limits
         backlog = Backlog(limits.seats, limits.tokens, settings.max_queued_requests, settings.max_queued_tokens)
-        self.engine = engine = Engine(loaded, backlog, disk, self._lockstep)
+        speculates = settings.speculation == "auto"
+        self.engine = engine = Engine(loaded, backlog, disk, self._lockstep, speculates=speculates)
         self._settings = settings
         self._secret = settings.fleet_secret.get_secret_value()
         self._readers: set[Reader] = set()
