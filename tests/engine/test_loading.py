@@ -65,7 +65,7 @@ async def test_dummy_weights_need_only_a_config_and_are_the_same_in_every_worker
     [
         ({"hf_overrides": {"model_type": "bert"}}, "'bert' is not supported; these are: .*llama"),
         ({"hf_overrides": {"hidden_size": "large"}}, "config is not valid"),
-        ({"hf_overrides": {"intermediate_size": 128}}, r"gate_proj.weight is \[96, 64\], but its config makes it"),
+        ({"hf_overrides": {"intermediate_size": 128}}, r"down_proj.weight is \[64, 96\], but its config makes it"),
         ({"hf_overrides": {"num_hidden_layers": 3}}, "no tensor model.layers.2"),
         ({"hf_overrides": {"num_hidden_layers": 0}}, "num_hidden_layers must be"),
         ({"hf_overrides": {"hidden_act": "relu"}}, "'relu' is not supported"),

@@ -114,11 +114,11 @@ async def test_a_step_starts_before_the_later_layers_of_its_load_have_arrived(ll
         copier, kernels = decode.engine.tiers.slab.copier, decode.engine.loaded.kernels
         copy_layer, attention, attended = copier._copy_layer, kernels.attention, threading.Event()
 
-        def slow_copy(place, indices):
+        def slow_copy(*arguments):
             if "copied" in order:
                 attended.wait(30)
             order.append("copied")
-            return copy_layer(place, indices)
+            return copy_layer(*arguments)
 
         def noted_attention(*arguments):
             order.append("attended")
