@@ -66,7 +66,9 @@ async def time_row(name: str, row: Row, lineup: Lineup, options: argparse.Namesp
                 try:
                     if isinstance(turn.server, Kvferry) and not number:
                         before[server] = token_counts(turn.server)
+                    used, began = turn.server.cpu_seconds(), time.perf_counter()
                     reading = await asyncio.wait_for(row.run(turn), options.timeout)
+                    first.cores[server] = round((turn.server.cpu_seconds() - used) / (time.perf_counter() - began), 2)
                 except FAILURES as error:
                     errors[server] = str(error) or f"it took more than --timeout ({options.timeout} s)"
                     continue
@@ -117,7 +119,8 @@ async def compare(options: argparse.Namespace) -> None:
     def record(figures: list[Figure]) -> None:
         results.figures += figures
         results.save(options.output)
-        print(f"After {time.perf_counter() - began:.0f} s:", table(figures), *notes(figures), sep="\n", file=sys.stderr)
+        progress = f"After {time.perf_counter() - began:.0f} s; cores kept busy: {figures[0].cores}"
+        print(progress, table(figures), *notes(figures), sep="\n", file=sys.stderr)
 
     with ExitStack() as stack:
         async with open_session() as session:

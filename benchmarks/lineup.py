@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import aiohttp
+import psutil
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.client import BenchmarkError, Client
@@ -29,7 +30,7 @@ from benchmarks.servers import Kvferry, LlamaCpp, Server, Vllm, find_llama_serve
 from kvferry_protocol.model_files import model_folder
 from kvferry_protocol.settings import ModelSettings
 
-FAILURES = BenchmarkError, aiohttp.ClientError, OSError
+FAILURES = BenchmarkError, aiohttp.ClientError, OSError, psutil.Error
 SAMPLE_PROMPT = "The three largest cities in France are"
 _VLLM_KV_TOKENS = 32768  # more than any row needs
 _VLLM_NGRAM = {"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_min": 2, "prompt_lookup_max": 4}

@@ -35,6 +35,7 @@ class Figure(msgspec.Struct):
     samples: dict[str, list[float]] = {}  # one for each round
     notes: dict[str, str] = {}
     errors: dict[str, str] = {}
+    cores: dict[str, float] = {}  # kept busy during its last turn, which shows a starved or misconfigured server
     drafted: dict[str, float] = {}  # the share of output tokens that were accepted drafts
     forced: dict[str, float] = {}  # and that a grammar drafted
 

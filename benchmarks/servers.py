@@ -135,13 +135,13 @@ class Vllm(Server):
     By default it keeps a core for its scheduler. Here one process schedules and computes, with a thread on every core.
     """
 
-    start_seconds = 900  # a first launch compiles the model
+    start_seconds = 900  # it compiles the model
     BLOCK_TOKENS = 128
 
     def __init__(self, program: Path, model: object, kv_tokens: int, token_bytes: int, *flags: object) -> None:
         port = free_port()
         kv_bytes = (kv_tokens + self.BLOCK_TOKENS) * token_bytes * 2  # one block is never used; float32
-        # With a length of -1, launches of any KV size share one compiled model.
+        # With a length of -1, launches of any KV size share their compiled kernels.
         usual = (
             "--dtype float32 --distributed-executor-backend uni --max-num-batched-tokens 512 --max-num-seqs 32 "
             f"--max-model-len -1 --enable-prompt-tokens-details --kv-cache-memory-bytes {kv_bytes}"

@@ -50,10 +50,14 @@ async def cold_prefill(client: Client, rng: random.Random, prompt_tokens: int) -
 
 
 async def streams(client: Client, rng: random.Random, count: int, prompt_tokens: int, output_tokens: int) -> float:
-    """Output tokens a second, from sending the first request to the end of the last answer."""
+    """Output tokens a second, from sending the first request to the end of the last answer.
+
+    Answers are sampled: greedy ones would loop, and speculation would be timed in place of decoding.
+    """
     prompts = [random_prompt(rng, prompt_tokens) for _ in range(count)]
+    requests = [client.complete(prompt, output_tokens, temperature=1, seed=rng.randrange(2**31)) for prompt in prompts]
     began = time.perf_counter()
-    answers = await asyncio.gather(*(client.complete(prompt, output_tokens) for prompt in prompts))
+    answers = await asyncio.gather(*requests)
     return sum(answer.output_tokens for answer in answers) / (time.perf_counter() - began)
 
 
