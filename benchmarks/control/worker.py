@@ -1,4 +1,4 @@
-"""A worker that speaks the real protocol and does no arithmetic. It makes a first token at once, and others on `step`."""
+"""A worker that speaks the real protocol and does no arithmetic. A first token comes at once, and more on `step`."""
 
 from __future__ import annotations
 

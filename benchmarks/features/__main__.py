@@ -32,7 +32,7 @@ class Size(NamedTuple):
     prompt_tokens: int
 
 
-SIZES = {"Small": Size(1, 16), "Large": Size(8, 96)}
+SIZES = {"Small": Size(1, 16), "Large": Size(8, 64)}
 WAYS = {"HTTP": Ways.http, "Python": Ways.python}
 COLUMNS = list(product(SIZES, WAYS))
 Clock = Callable[[], float]

@@ -58,6 +58,7 @@ _DEEPSEEK = {
     "q_lora_rank": 192,
     "kv_lora_rank": 128,
     "qk_rope_head_dim": 32,
+    "head_dim": 32,
     "qk_nope_head_dim": 64,
     "v_head_dim": 64,
     "moe_intermediate_size": 384,
@@ -93,7 +94,7 @@ class Model:
 
 
 def _family(name: str) -> Fields:
-    model_type, config = family_config(name, window=64)
+    model_type, config = family_config(name, window=32)
     return {"model_type": model_type} | config | _SHAPE | _FAMILIES[name]
 
 
