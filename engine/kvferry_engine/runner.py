@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -91,14 +92,15 @@ class Runner:
         positions: list[int] = []
         seats: list[int] = []
         takes: list[Take] = []
-        carried_rows, carried_samples, chunk_lengths, last_rows, scorings = [], [], [], {}, []
+        carried_rows, carried_samples, chunk_lengths, scorings = [], [], [], []
         drafts, samples_before = step.drafts, self._sampler.index
 
         def is_chunk(span: Span) -> bool:
             _, start, end, samples = span
             return not samples or end - start > SHORT_EXTENSION or (end - start - 1) * end > self._kernels.cheap_rereads
 
-        for span in sorted(step.spans, key=is_chunk) if step.prompt_rows else step.spans:
+        spans = sorted(step.spans, key=is_chunk) if step.prompt_rows else step.spans
+        for span in spans:
             request, start, end, _ = span
             if request.unscored and request.unscored.start < end:
                 first, last = request.unscored.start, min(request.unscored.stop, end)
@@ -108,10 +110,8 @@ class Runner:
                 request.unscored = range(last, request.unscored.stop)
             if request.tracks:
                 takes += self._recorder.takes(request, start, end, len(tokens))
-            row = len(tokens)
-            last_rows[request] = row + end - start - 1
             if start == len(request.tokens):
-                carried_rows.append(row)
+                carried_rows.append(len(tokens))
                 carried_samples.append(samples_before[request])
                 tokens.append(0)
                 positions.append(start)
@@ -124,10 +124,11 @@ class Runner:
                 tokens += drafts[request].tokens
             elif is_chunk(span):
                 chunk_lengths.append(end - start)
-        sampled = [(request, end) for request, _, end, samples in step.spans if samples]
-        if drafts:  # then there are only answers, and every row samples
-            sampled = [(request, at + 1) for request, start, end, _ in step.spans for at in range(start, end)]
-        sampled_rows = list(range(len(tokens))) if drafts else [last_rows[request] for request, _ in sampled]
+        if step.prompt_rows:
+            ends = dict(zip(spans, accumulate(end - start for _, start, end, _ in spans), strict=True))
+            sampled_rows = [ends[span] - 1 for span in step.spans if span[3]]
+        else:
+            sampled_rows = list(range(len(tokens)))
         if not tokens:  # the step is another rank's
             tokens, positions, seats = [0], [0], [-1]
         single_rows = len(tokens) - sum(chunk_lengths)
@@ -147,7 +148,7 @@ class Runner:
             whole=bool(scorings or takes) and not replayed,
             scored=[(each.row, each.row + len(each.tokens)) for each in scorings],
         )
-        return Inputs(work, self._sampler.prepare(sampled, drafts, self._last), scorings, takes, barrier)
+        return Inputs(work, self._sampler.prepare(step, self._last), scorings, takes, barrier)
 
     def _table_entries(self, step: Step) -> Tensor:
         _, seats, pages = self._arena.tables.shape

@@ -154,7 +154,9 @@ class Scheduler:
             else:
                 self._advance(request, end)
                 if start < request.prompt_end:
-                    self._commit_prompt(request, start, end)
+                    self.prompt_tokens_computed += end - start
+                    if end == request.prompt_end and not request.leaving:
+                        self._end_prompt(request)
                 if samples:
                     token = next(sampled)
                     if not request.ended:
@@ -165,7 +167,7 @@ class Scheduler:
 
     def _schedule_answers(self, step: Step) -> bool:
         """Give each answer its next token, oldest first. False if any had to wait for room."""
-        roomy, spans, page_size = True, step.spans, self._page_size
+        roomy, spans, page_size, context = True, step.spans, self._page_size, 0
         for request in self.decoding.copy():  # making room may preempt any of them
             position = request.scheduled
             if position + 1 >= request.max_length or request.paused or request.leaving or request.seat < 0:
@@ -178,14 +180,15 @@ class Scheduler:
             spans.append((request, position, position + 1, True))
             request.scheduled = position + 1
             request.in_flight += 1
+            context += position
+        step.answer_rows, step.context = len(spans), context
         return roomy
 
     def _speculate(self, step: Step, speculator: Speculator) -> None:
-        answers = [span[0] for span in step.spans]
         if self._flying:
-            speculator.watch(answers)
+            speculator.watch(step)
             return
-        drafts = speculator.drafts(answers)
+        drafts = speculator.drafts(step)
         for index, (request, start, end, _) in enumerate(step.spans if drafts else ()):
             if draft := drafts.get(request):
                 last = end + len(draft.tokens)
@@ -194,6 +197,7 @@ class Scheduler:
                     continue  # nobody is preempted for a guess
                 self._grow(step, request, last)
                 step.spans[index], step.drafts[request], request.scheduled = (request, start, last, True), draft, last
+                step.answer_rows += len(draft.tokens)
         self._drafting = bool(step.drafts)
 
     def _commit_draft(self, request: Request, draft: Draft, samples: list[int]) -> bool:
@@ -210,9 +214,9 @@ class Scheduler:
     def _advance(self, request: Request, end: int) -> None:
         length = len(request.tokens)
         request.computed = computed = end if end < length else length  # a cancelled one did not take its last sample
-        if end // self._page_size > len(request.keys):
+        if computed >= request.holding.next_change:
             request.extend_keys(self._page_size)
-        request.holding.advance(computed)
+            request.holding.advance(computed)
 
     def _make_room(self, request: Request) -> bool:
         while self.pool.room < self.pool.layout.lanes:
@@ -340,11 +344,6 @@ class Scheduler:
         if not request.started:
             request.started = True
             self._started(request)
-
-    def _commit_prompt(self, request: Request, start: int, end: int) -> None:
-        self.prompt_tokens_computed += end - start
-        if end == request.prompt_end and not request.leaving:
-            self._end_prompt(request)
 
     def _end_prompt(self, request: Request) -> None:
         request.holding.end_reservation()

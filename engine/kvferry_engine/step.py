@@ -34,7 +34,9 @@ class Step:
     new_pages: list[tuple[int, int, int, Page]] = field(default_factory=list)  # seat, index, group, page
     drafts: dict[Request, Draft] = field(default_factory=dict)
     prompt_rows: int = 0
+    answer_rows: int = 0  # with the drafts
+    context: int = 0  # the tokens before the answers' rows, in all
 
     @property
     def rows(self) -> int:
-        return sum([end - start for _, start, end, _ in self.spans])
+        return self.prompt_rows + self.answer_rows

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvferry_engine.cache.pool import Page, Pool
-from kvferry_protocol.reach import Full, Reach, needed_pages
+from kvferry_protocol.reach import Reach, needed_pages
 
 
 @dataclass(slots=True)
@@ -37,6 +37,7 @@ class Holding:
         self._runs = []
         self._reserved = 0
         self.page_count = point
+        self.next_change = 0  # `advance` has nothing to do at fewer tokens
         self.resume_points = {point}  # the windows before these stay cached longest
         self.cost = 0  # in blocks of the pool's room
         in_flight = min(in_flight, length - point * page_size)
@@ -49,7 +50,6 @@ class Holding:
             self._runs.append(_Run(group.reach, hits, needed.start, lasting, needed.start))
             self._reserved += group.blocks * most
             self.cost += group.blocks * (most - paid)
-        self._windows = [run for run in self._runs if not isinstance(run.reach, Full)]
 
     def acquire(self) -> None:
         """Hold the cached pages and reserve for the others. The pool must have room for `cost`."""
@@ -97,12 +97,6 @@ class Holding:
         """Cache the pages that are whole after `computed` tokens, and let go of those that no later token sees."""
         pool, page_size = self._pool, self._page_size
         whole = computed // page_size
-        if whole == self._named:  # as after most steps, when only a window can have moved
-            for run in self._windows:
-                if run.first < run.reach.first_visible(computed) // page_size:
-                    break
-            else:
-                return
         for group, run in enumerate(self._runs):
             for index in range(self._named, whole):
                 pool.name(run.pages[index], self._keys[index])
@@ -115,6 +109,10 @@ class Holding:
                     pool.touch(self._keys[run.judged], group, spare=True)
                 run.judged += 1
         self._named = whole
+        self.next_change = (whole + 1) * page_size
+        for run in self._runs:  # a window may leave a page before the next is whole
+            while run.first < run.reach.first_visible(self.next_change - 1) // page_size:
+                self.next_change -= 1
 
     def end_reservation(self) -> None:
         self._pool.room += self._reserved

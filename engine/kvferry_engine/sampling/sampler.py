@@ -6,7 +6,7 @@ their own once that token is known, which is while the step's own forward pass r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ from kvferry_engine.captures.recorder import Recorded
 from kvferry_engine.request import Request
 from kvferry_engine.sampling.scores import score
 from kvferry_engine.sampling.shaper import Shaper, adjustments
-from kvferry_engine.step import Draft
+from kvferry_engine.step import Draft, Step
 from kvferry_engine.tensors import host_tensor
 from kvferry_kernels.devices import Device
 from kvferry_kernels.interface import Adjustments, Kernels, SamplingRows
@@ -60,35 +60,49 @@ class Draw:
             )
         )
 
+    def at(self, positions: Sequence[int]) -> Draw:
+        *options, _, min_p = self.rows
+        return Draw((*options, host_tensor(positions), min_p), None, self.scored)
+
 
 class Sampler:
     def __init__(self, kernels: Kernels[Any], device: Device, vocab_size: int) -> None:
         self.index: dict[Request, int] = {}  # of each request's sample, in the last step prepared
         self.samples = torch.zeros(0, dtype=torch.int32, device=device.place)  # of the last step launched
         self._kernels, self._device, self._vocab_size = kernels, device, vocab_size
+        self._requests: list[Request] = []  # of each row that the last step prepared samples
+        self._draw, self._shaped = Draw.plain((), ()), False
         self._shaping = ThreadPoolExecutor(1, "shaping")
 
-    def prepare(
-        self, sampled: Sequence[tuple[Request, int]], drafts: Mapping[Request, Draft], before: Future[Result]
-    ) -> Draw:
-        """Plan to sample each row's request at a position. `before` is the last step that was prepared."""
-        options = [request.sampling for request, _ in sampled if request.sampling]
-        draw = Draw.plain(options, [position for _, position in sampled])
-        draw.scored = [
-            (row, sampled[row][0], option.logprobs) for row, option in enumerate(options) if option.logprobs is not None
-        ]
-        if any([request.shaper for request, _ in sampled]):
+    def prepare(self, step: Step, before: Future[Result]) -> Draw:
+        """Plan to sample a step's rows. `before` is the last step that was prepared."""
+        drafts, earlier = step.drafts, self.index
+        if drafts:  # then there are only answers, and every row samples
+            requests = [request for request, start, end, _ in step.spans for _ in range(start, end)]
+            positions = [position + 1 for _, start, end, _ in step.spans for position in range(start, end)]
+        else:
+            requests = [request for request, _, _, samples in step.spans if samples]
+            positions = [end for _, _, end, samples in step.spans if samples]
+        if requests != self._requests:  # most steps sample the same requests as the last
+            options = [request.sampling for request in requests if request.sampling]
+            self._requests, self._draw = requests, Draw.plain(options, ())
+            self._draw.scored = [
+                (row, requests[row], each.logprobs) for row, each in enumerate(options) if each.logprobs is not None
+            ]
+            self._shaped = any(request.shaper for request in requests)
+            self.index = {request: index for index, request in enumerate(requests)}
+        draw = self._draw.at(positions)
+        if self._shaped:
             lessons: list[_Lesson | None] = []
-            for request, position in sampled:
+            for request, position in zip(requests, positions, strict=True):
                 draft, unknown = drafts.get(request), position > len(request.tokens)
                 if not request.shaper:
                     lessons.append(None)
                 elif not (draft and unknown):  # a draft's rows come with the lesson of the row before them
-                    carried = self.index[request] if unknown else None
+                    carried = earlier[request] if unknown else None
                     lessons.append((request.shaper, request.tokens[request.shaped : position], carried, draft))
                     request.shaped = position
             draw.adjustments = self._shaping.submit(adjustments, _shapers(lessons, before), self._vocab_size)
-        self.index = {request: index for index, (request, _) in enumerate(sampled)}
         return draw
 
     def launch(self, logits: Tensor, draw: Draw) -> Callable[[], Result]:

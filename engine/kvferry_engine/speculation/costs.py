@@ -1,4 +1,4 @@
-"""What a step of answers takes, by its rows. Measured as steps run, and estimated for sizes that have not run lately."""
+"""What a step of answers takes, by its rows. Measured as steps run, and estimated for sizes not run lately."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ from collections.abc import Callable
 _SAMPLES = 5
 _LIFETIME = 500  # steps; a size that once seemed slow is then tried again
 _ROW_SHARE = 0.03  # of what a row of a prompt takes: no row is quite free, even while the weights are the limit
+
+
+def _bucket(context: int) -> int:
+    """Contexts within a factor of two share their measurements, and so do all short ones."""
+    return (context // 512).bit_length()
 
 
 class Costs:
@@ -20,7 +25,7 @@ class Costs:
 
     def add(self, rows: int, context: int, seconds: float) -> None:
         """`context` is the tokens of all the step's requests."""
-        key = self._padded(rows), context.bit_length()
+        key = self._padded(rows), _bucket(context)
         samples = self._samples.setdefault(key, deque(maxlen=_SAMPLES))
         self._steps += 1
         if key in self._measured and self._measured[key][1] < self._steps:
@@ -28,11 +33,13 @@ class Costs:
             samples.clear()
         samples.append(seconds)
         if len(samples) > 2:  # the first may have recorded its pass, and any may have been interrupted
-            self._measured[key] = sorted(samples)[(len(samples) - 1) // 2], self._steps + _LIFETIME
+            usual = sorted(samples)[(len(samples) - 1) // 2]
+            self._measured[key] = usual, self._steps + _LIFETIME
+            self._step_seconds = min(self._step_seconds, usual)  # start-up may have shared the device
 
     def curve(self, rows: int, context: int, most_extra: int) -> list[float]:
         """The seconds of a step of `rows` rows, and of each larger one up to `most_extra` more."""
-        row_seconds, bucket = self._row_seconds(), context.bit_length()
+        row_seconds, bucket = self._row_seconds(), _bucket(context)
         curve: list[float] = []
         ideal = 0.0
         for size in map(self._padded, range(rows, rows + most_extra + 1)):

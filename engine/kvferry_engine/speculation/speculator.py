@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from kvferry_engine.request import Request
 from kvferry_engine.speculation.costs import Costs
-from kvferry_engine.step import SHORT_EXTENSION, Draft, Step
+from kvferry_engine.step import SHORT_EXTENSION, Draft, Span, Step
 
 LONGEST_DRAFT = SHORT_EXTENSION - 1
 _WORTH_WAITING = 0.05  # the gain in tokens a second that makes up for steps not overlapping
@@ -33,33 +33,37 @@ class Speculator:
         """Whether the next step should wait for the last one's tokens."""
         return self._gain > _WORTH_WAITING
 
-    def drafts(self, answers: Sequence[Request]) -> dict[Request, Draft]:
-        """For a step of only these answers, of which no other step is in flight."""
-        return self._plan(answers, answers[:_MOST_DRAFTERS], 1)
+    def drafts(self, step: Step) -> dict[Request, Draft]:
+        """For a step of only answers, of which no other step is in flight."""
+        return self._plan(step, step.spans[:_MOST_DRAFTERS], 1)
 
-    def watch(self, answers: Sequence[Request]) -> None:
+    def watch(self, step: Step) -> None:
         """Judge by a few of a step's answers what drafts would have gained."""
+        answers = step.spans
         self._steps += 1
         first = self._steps // _WATCH_STEPS * _WATCHED % len(answers) if len(answers) > _WATCHED else 0
         watched = answers[first : first + _WATCHED]
-        self._plan(answers, watched, min(len(answers), _MOST_DRAFTERS) // len(watched))
+        self._plan(step, watched, min(len(answers), _MOST_DRAFTERS) // len(watched))
 
     def time(self, step: Step, seconds: float) -> None:
         if step.spans and not step.prompt_rows:
-            self._costs.add(step.rows, sum([start for _, start, _, _ in step.spans]), seconds)
+            self._costs.add(step.rows, step.context, seconds)
 
     def count(self, draft: Draft) -> None:
         self.drafted_tokens += len(draft.tokens)
         self.accepted_tokens += draft.accepted
         self.forced_tokens += sum(draft.forced[: draft.accepted])
 
-    def _plan(self, answers: Sequence[Request], asked: Sequence[Request], copies: int) -> dict[Request, Draft]:
+    def _plan(self, step: Step, asked: Sequence[Span], copies: int) -> dict[Request, Draft]:
         """Each of `asked` stands for `copies` of the answers."""
-        rows = len(answers)
+        rows = len(step.spans)
         spare = min(self._most_rows - rows, _MOST_EXTRA)
+        if spare < 2 * _WORTH_WAITING * rows:  # even good guesses would hardly pay
+            self._gain = 0.0
+            return {}
         guesses = {
             request: request.drafter.guess(request.tokens, most)
-            for request in asked
+            for request, *_ in asked
             if request.drafter
             and request.computed >= request.prompt_end
             and (most := min(LONGEST_DRAFT, spare, request.max_length - len(request.tokens) - 1)) > 0
@@ -70,7 +74,7 @@ class Speculator:
         chances = [chance for chance, _ in offers[:spare] for _ in range(copies)][:spare]
         best, gain = 0, 0.0
         if chances:
-            curve = self._costs.curve(rows, sum([request.scheduled - 1 for request in answers]), len(chances))
+            curve = self._costs.curve(rows, step.context, len(chances))
             tokens = float(rows)
             for extra, chance in enumerate(chances, 1):
                 tokens += chance
