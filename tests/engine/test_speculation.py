@@ -122,6 +122,9 @@ async def test_a_schema_is_forecast_across_whitespace_in_the_layout_of_the_answe
             tokens = tokenizer.encode(written, add_special_tokens=False).ids
             guesses = Drafter(first_odds(), forecast).guess(tokens, 15)
             assert tokenizer.decode([guess.token for guess in guesses if guess.forced]) == following
+        endless = await grammars.constraint(json.dumps({"type": "regex", "pattern": r"a*[^\s\S]"}), STOP)
+        guesses = Drafter(first_odds(), endless.forecast(0)).guess([], 15)
+        assert set(tokenizer.decode([guess.token for guess in guesses])) == {"a"}
     finally:
         grammars.close()
 

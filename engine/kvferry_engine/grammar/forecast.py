@@ -2,7 +2,8 @@
 
 A schema lets whitespace stand between any two parts, so that little is strictly forced. The forecast looks past it, and
 supposes that the answer keeps to the layout that it has had so far. It has a matcher of its own, and runs on the event
-loop, so it gives up on a grammar that is slow.
+loop, so it gives up on a grammar that is slow. It reads forced text from masks, a byte at a time, because xgrammar's
+own search for it has no bound: under some regexes it never returns.
 """
 
 from __future__ import annotations
@@ -15,13 +16,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 if TYPE_CHECKING:
     import xgrammar
 
 _ALLOWANCE_SECONDS = 0.05  # the most that can be saved up
 _SECONDS_PER_TOKEN = 0.002
 _FOLLOWED_AT_ONCE = 64  # tokens
-_AHEAD_BYTES = 96
+_AHEAD_BYTES = 48
 _KEPT_BYTES = 1024
 _MARKS = [bytes([mark]) for mark in b':,"{[}]0tn']  # likeliest first; the last three start numbers and words
 _INDENT = re.compile(rb"\n([ \t]+)\S")
@@ -38,7 +41,15 @@ class Speller:
         self._tokenizer = Tokenizer.from_file(str(tokenizer))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        single = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1 and piece != b"\xff"}
+        tokens = np.array(list(single.values()), np.int64)
+        self._bytes = np.array(list(single), np.uint8)
+        self._words, self._bits = tokens // 32, (1 << tokens % 32).astype(np.int32)
         self.spell = lru_cache(4096)(self._spell)
+
+    def allowed_bytes(self, mask: np.ndarray) -> bytes:
+        """Those whose own token a mask allows."""
+        return bytes(self._bytes[mask[self._words] & self._bits != 0])
 
     def _spell(self, text: bytes) -> list[int]:
         whole = text.decode(errors="ignore")
@@ -76,6 +87,7 @@ class Forecast:
     def __init__(self, matcher: xgrammar.GrammarMatcher, speller: Speller, prompt_length: int) -> None:
         self._matcher, self._speller = matcher, speller
         self._stop_tokens = set(matcher.stop_token_ids)
+        self._mask = np.empty(-(-len(speller.pieces) // 32), np.int32)
         self._followed = prompt_length
         self._text = b""  # the end of the answer, and of what is supposed
         self._supposed = 0
@@ -128,24 +140,19 @@ class Forecast:
         return spelled
 
     def _next_part(self, text: bytes) -> tuple[bytes, bool]:
-        try:
-            if forced := self._matcher.find_jump_forward_string():
-                return forced.encode()[:_AHEAD_BYTES], True
-        except UnicodeDecodeError:  # it starts or ends inside a character
+        if self._matcher.accept_string(b"~"):  # free text, whose mask is the slowest
+            self._matcher.rollback(1)
             return b"", False
-        if not self._allows(b"\n") or self._allows(b"~"):  # not between two parts of JSON
-            return b"", False
-        marks = [mark for mark in _MARKS if self._allows(mark)]
+        self._matcher.fill_next_token_bitmask(self._mask)
+        allowed = self._speller.allowed_bytes(self._mask)
+        if len(allowed) == 1:
+            return allowed, True
+        marks = [mark for mark in _MARKS if mark in allowed] if b"\n" in allowed else []  # between two parts of JSON
         if not marks or (text[-1:].isdigit() and b"0" in marks):
             return b"", False
         if marks[0].isalnum():  # the space before a number is a token of its own, and that before a word is not
             return likely_blank(text, b"0") if marks[0] == b"0" else b"", False
         return likely_blank(text, marks[0]) + marks[0], len(marks) == 1
-
-    def _allows(self, text: bytes) -> bool:
-        if allowed := self._matcher.accept_string(text):
-            self._matcher.rollback(1)
-        return allowed
 
     def _take(self, token: int) -> bool:
         """A stop token is refused, since nothing follows it."""
