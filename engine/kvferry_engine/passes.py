@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvferry_engine.cache.arena import Arena
 from kvferry_engine.captures.recorder import Recorder
-from kvferry_engine.models.decoder import Decoder, Tail
+from kvferry_engine.models.decoder import Decoder, Hook, Tail
 from kvferry_engine.scheduler import SHORT_EXTENSION
 from kvferry_engine.tensors import host_tensor
 from kvferry_engine.tiers.copier import Gate
@@ -38,6 +39,19 @@ class Pass:
     tail_rows: tuple[int, ...] = ()
 
 
+class _Shape(NamedTuple):
+    """All that the recording of a pass depends on."""
+
+    rows: int
+    single_rows: int
+    chunks: int
+    longest_chunk: int
+    sampled: int
+    whole: bool
+    rank_rows: tuple[int, ...]
+    tail_rows: tuple[int, ...]
+
+
 def _single_rows(positions: Tensor, seats: Tensor, rank_rows: tuple[int, ...] = ()) -> Batch:
     return Batch(positions, seats, len(seats), seats.new_full((1,), len(seats)), 0, rank_rows)
 
@@ -54,7 +68,11 @@ class Passes:
         self.most_captured = 0 if eager else kernels.captured_rows(min(seats + SHORT_EXTENSION, step_tokens))
         most_rows = max(step_tokens, self.most_captured)
         self._rows = torch.zeros((3 + len(recorder), -(-most_rows // 16) * 16), dtype=torch.int32, device=device.place)
+        self._starts = self._rows.new_zeros(most_rows + 1)
+        self._tail = torch.zeros_like(self._rows[:3])  # the sampled rows, their positions and their seats
         self._captured: dict[int, Callable[[], Tensor]] = {}
+        self._most_kept = 0 if eager else kernels.kept_passes
+        self._kept: dict[_Shape, Callable[[], Tensor]] = {}  # the least recently used first
 
     def stage(self, work: Pass, samples: Tensor, loads: Sequence[Gate]) -> None:
         """Put the rows and the new table entries on the device. `samples` are the last step's."""
@@ -80,18 +98,21 @@ class Passes:
             logits = self._capture(rows)()
             in_place = not sampled or sampled[-1] == len(sampled) - 1
             return logits[: len(sampled)] if in_place else self.kernels.take_rows(logits, upload(host_tensor(sampled)))
-        tokens, positions, seats = self._rows[:3, :rows]
-        starts = upload(host_tensor(list(accumulate(work.chunk_lengths, initial=work.single_rows))))
-        batch = Batch(positions, seats, work.single_rows, starts, max(work.chunk_lengths, default=0), work.rank_rows)
-        if work.whole:
-            sinks = self.recorder.sinks(self._rows[3:, :rows])
-            return self.kernels.run(partial(self.model.hidden, tokens, batch, await_load, sinks=sinks))
-        if not (sampled or work.tail_rows):
-            return self.kernels.run(partial(self.model.fill, tokens, batch, await_load))
-        indices = upload(host_tensor(sampled or [0]))
-        tail = Tail(indices, _single_rows(positions[indices], seats[indices], work.tail_rows))
-        forward = self.model.logits if sampled else self.model.hidden
-        return self.kernels.run(partial(forward, tokens, batch, await_load, tail))
+        starts = list(accumulate(work.chunk_lengths, initial=work.single_rows))
+        self._starts[: len(starts)] = upload(host_tensor(starts))
+        if not work.whole and (sampled or work.tail_rows):
+            tail = sampled or [0]
+            self._tail[:, : len(tail)] = upload(host_tensor((tail, *work.rows.numpy()[1:3, tail])))
+        counts = rows, work.single_rows, len(work.chunk_lengths), max(work.chunk_lengths, default=0), len(sampled)
+        shape = _Shape(*counts, work.whole, work.rank_rows, work.tail_rows)
+        if loads or not self._most_kept:  # A replay would not wait for loads.
+            return self.kernels.run(self._pass(shape, await_load))
+        if shape not in self._kept:
+            self._kept[shape] = self.kernels.capture(self._pass(shape, lambda layer: None))
+        self._kept[shape] = self._kept.pop(shape)
+        if len(self._kept) > self._most_kept:
+            del self._kept[next(iter(self._kept))]
+        return self._kept[shape]()
 
     def project(self, work: Pass, hidden: Tensor) -> Iterator[Tensor]:
         """The logits of each scored run, and then those of the sampled rows, if any. Each is valid until the next."""
@@ -108,6 +129,20 @@ class Passes:
     def _carry(self, carried: Tensor, samples: Tensor, rows: int) -> None:
         targets, sources = self.device.upload(carried)
         self._rows[0].index_copy_(0, targets, samples.index_select(0, sources))
+
+    def _pass(self, shape: _Shape, before: Hook) -> Callable[[], Tensor]:
+        """A pass that is not a plain step of single rows. All that its shape does not say, it reads from buffers."""
+        tokens, positions, seats = self._rows[:3, : shape.rows]
+        starts = self._starts[: shape.chunks + 1]
+        batch = Batch(positions, seats, shape.single_rows, starts, shape.longest_chunk, shape.rank_rows)
+        if shape.whole:
+            sinks = self.recorder.sinks(self._rows[3:, : shape.rows])
+            return partial(self.model.hidden, tokens, batch, before, sinks=sinks)
+        if not (shape.sampled or shape.tail_rows):
+            return partial(self.model.fill, tokens, batch, before)
+        indices, positions, seats = self._tail[:, : max(shape.sampled, 1)]
+        tail = Tail(indices, _single_rows(positions, seats, shape.tail_rows))
+        return partial(self.model.logits if shape.sampled else self.model.hidden, tokens, batch, before, tail)
 
     def _capture(self, rows: int) -> Callable[[], Tensor]:
         if rows not in self._captured:

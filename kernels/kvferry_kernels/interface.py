@@ -181,6 +181,7 @@ class Kernels(Collectives[Weight]):
     layout: str  # names the order of bytes in a page; part of the model fingerprint
     # A short extension runs as single rows, each reading the whole context, if that rereads no more tokens than this.
     cheap_rereads = 2**17
+    kept_passes = 0  # for how many shapes of batch with chunks it pays to keep a `capture`
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, kv_dtype: torch.dtype | None = None) -> None:
         self.device = device

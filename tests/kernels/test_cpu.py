@@ -113,6 +113,16 @@ def test_sampling_matches_the_reference_on_many_random_settings(kernels):
     logit_cases.check_sample(kernels, settings, 3001)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [torch.clone, torch.round, lambda x: x.sort().values, lambda x: x.where(x > 3.2, -torch.inf)],
+    ids=["plain", "ties", "crowded", "masked"],
+)
+def test_a_small_top_k_of_a_large_vocabulary_matches_the_reference(kernels, shape):
+    settings = [(3.0, top_k, top_p, 0) for top_k in (1, 2, 20, 38, 39) for top_p in (1.0, 0.8)]
+    logit_cases.check_sample(kernels, settings * 2, 20_011, shape)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_logits_that_are_not_finite_still_give_tokens_of_the_vocabulary(kernels, value):
     logits = torch.randn(2 * len(EVERY_WAY), 2000)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from kvferry_kernels.cpu import sharing
+from kvferry_kernels.cpu import CpuKernels, sharing
 from kvferry_kernels.cpu.pages import pages_of
 from kvferry_kernels.interface import Attend, PagedKV
 from kvferry_kernels.reference import ReferenceKernels
@@ -68,6 +68,15 @@ def test_one_recording_serves_any_tree_of_prefixes_on_any_number_of_cores(monkey
         step = make_batch(random_rows(choose, rows), [], CPU)
         batch.seats[:], batch.positions[:] = step.seats, step.positions
         assert_close(replay(), forward(ReferenceKernels(CPU, torch.float32)))
+
+
+def test_an_fp8_cache_is_shared_alike():
+    choose, options = random.Random(0), {"dtype": torch.float32, "kv_dtype": torch.float8_e4m3fn}
+    torch.manual_seed(0)
+    backends = CpuKernels(CPU, **options), ReferenceKernels(CPU, **options)
+    q, cache, batch = torch.randn(50, 3, 16), cache_of(backends[0]), make_batch(random_rows(choose, 50), [], CPU)
+    branch(choose, cache.table)
+    assert_close(*(backend.attention(q, cache, batch, Attend(0.25)) for backend in backends))
 
 
 def planned(runs, cache):

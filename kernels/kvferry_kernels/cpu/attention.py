@@ -38,6 +38,7 @@ from kvferry_kernels.interface import Attend, Batch, PagedKV
 
 _SPAN_TOKENS = 256
 _TASK_QUERIES = 96
+_FEWEST_QUERIES = 24  # in a piece of a chunk that is cut finer to occupy the cores
 UNSEEN = float32(-1e30)  # Finite, so that a query that has seen nothing yet needs no special case.
 _RUNS_FLOATS = 2 * RUN_WORDS * _SPAN_TOKENS // LANES
 
@@ -253,16 +254,17 @@ def attention(tape: Tape, q: Tensor, cache: PagedKV, batch: Batch, attend: Atten
     group = heads // pages.kv_heads
     sight = Sight(batch.positions, batch.seats, attend.window, attend.chunk)
     chunks = batch.chunk_starts.shape[0] - 1 if rows > singles else 0
-    piece_rows = max(1, _TASK_QUERIES // group)
-    pieces = -(-batch.longest_chunk // piece_rows)
-    # Bundles differ in cost, and so need finer shares than one row's equal splits do.
-    shares = -(-2 * tape.cores // pages.kv_heads) * min(singles, 2) if tape.cores > 1 and not chunks else 1
-    plan = plan_rows(tape, sight, pages, singles, piece_rows, shares) if singles else Plan(None, None, None, 0)
+    most_rows, shares = max(1, _TASK_QUERIES // group), -(-2 * tape.cores // pages.kv_heads) if tape.cores > 1 else 1
+    pieces = max(1, -(-batch.longest_chunk // most_rows), min(shares, batch.longest_chunk * group // _FEWEST_QUERIES))
+    piece_rows = -(-batch.longest_chunk // pieces)
+    if singles > 1 and shares > 1:
+        shares *= 2  # Bundles differ in cost, and so need finer shares than one row's equal splits do.
+    plan = plan_rows(tape, sight, pages, singles, most_rows, shares) if singles else Plan(None, None, None, 0)
     state_size = head_dim + -head_dim % LANES + LANES
     out = tape.empty(rows, heads * head_dim)
     # A bundle that is split has at least a share of the work, and so at most two splits for each share.
-    held = 2 * shares * min(singles, piece_rows) * heads
-    partial = Rows(tape.empty(held, state_size) if shares > 1 else None, state_size)
+    held = 2 * shares * min(singles, most_rows) * heads
+    partial = Rows(tape.empty(held, state_size) if singles and shares > 1 else None, state_size)
     tasks = (chunks * pieces + plan.most_jobs) * pages.kv_heads
     given = rows_of(out), partial, rows_of(q), pages, sight, _Layer(attend.sinks, attend.scale, group), plan
     tape.add(_attention, tasks, *given, batch.chunk_starts, chunks, pieces, piece_rows)

@@ -54,6 +54,7 @@ class CpuKernels(Kernels[PackedWeight]):
     """Activations and arithmetic are float32, whatever the dtype of weights and KV. For use by one thread at a time."""
 
     layout = pages.LAYOUT
+    kept_passes = 256  # Each takes a few KiB a layer, and saves milliseconds of recording.
     cheap_rereads = 2**62  # The rows of one seat read their context once, as a chunk does.
 
     def __init__(

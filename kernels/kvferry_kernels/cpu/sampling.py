@@ -1,7 +1,8 @@
 """Sampling in a few passes over the vocabulary, without sorting it.
 
-Top-k finds its cut by bisection. Top-p needs none: the winner is drawn first and then checked, and if it is not kept,
-then neither is anything less likely, so the draw is repeated among the likelier tokens with the same noise.
+Top-k finds its cut by bisection, for a small k among the stretches with the highest peaks alone. Top-p needs no cut:
+the winner is drawn first and then checked, and if it is not kept, then neither is anything less likely, so the draw is
+repeated among the likelier tokens with the same noise.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from kvferry_kernels.interface import SamplingRows
 
 _LARGEST_VOCABULARY = WORKSPACE_FLOATS // 3
 _STRETCH = 1024
+_GLANCE = 256  # tokens that one vectorized test rules out together
 _INFINITY_BITS = 0x7F800000
 
 
@@ -64,6 +66,27 @@ def _top_k_cut(scores: Floats, size: int, top_k: int) -> float32:
 
 
 @native
+def _small_top_k_cut(spare: Floats, scores: Floats, size: int, top_k: int) -> float32:
+    """`_top_k_cut`, for a `top_k` below the number of stretches. `spare` has room for twice the scores."""
+    stretches = (size + _GLANCE - 1) // _GLANCE
+    peaks = at(spare, size)
+    for index in range(stretches):
+        stretch = at(scores, index * _GLANCE)
+        peak = stretch[0]
+        for token in range(min(_GLANCE, size - index * _GLANCE)):
+            peak = larger(peak, stretch[token])
+        peaks[index] = peak
+    floor, count = _top_k_cut(peaks, stretches, top_k), 0  # Each stretch that reaches it has a token that does.
+    for index in range(stretches):
+        if peaks[index] >= floor:
+            for token in range(index * _GLANCE, min(size, (index + 1) * _GLANCE)):
+                if scores[token] >= floor:
+                    spare[count] = scores[token]
+                    count += 1
+    return larger(floor, _top_k_cut(spare, count, top_k))
+
+
+@native
 def _weight_above(scores: Floats, weights: Floats, size: int, floor: float32) -> float:
     total = 0.0
     for start in range(0, size, _STRETCH):
@@ -81,12 +104,17 @@ def _draw(
     """The token with the largest score plus noise, of those above `floor` that weigh at least `min_p`."""
     winner, best = likeliest, -math.log(-math.log(uniforms[likeliest]))
     bar = float32(0.999 * math.exp(best))
-    for token in range(size):
+    for start in range(0, size, _GLANCE):
         # The noise is at most -log(1 - uniform), which rules out nearly every token without taking a logarithm.
-        if weights[token] >= (float32(1) - uniforms[token]) * bar and weights[token] >= min_p and scores[token] > floor:
-            noisy = scores[token] - math.log(-math.log(uniforms[token]))
-            if noisy > best or (noisy == best and token < winner):
-                winner, best, bar = token, noisy, float32(0.999 * math.exp(noisy))
+        count, hopeful = min(_GLANCE, size - start), int32(0)
+        own_weights, own_uniforms = at(weights, start), at(uniforms, start)
+        for nth in range(count):
+            hopeful = int32(hopeful + int32(own_weights[nth] >= (float32(1) - own_uniforms[nth]) * bar))
+        for token in range(start, start + count if hopeful else start):
+            if weights[token] >= larger(min_p, (float32(1) - uniforms[token]) * bar) and scores[token] > floor:
+                noisy = scores[token] - math.log(-math.log(uniforms[token]))
+                if noisy > best or (noisy == best and token < winner):
+                    winner, best, bar = token, noisy, float32(0.999 * math.exp(noisy))
     return winner
 
 
@@ -112,7 +140,11 @@ def _sample(
     peak = source[likeliest]
     for token in range(size):
         scores[token] = (source[token] - peak) / temperature
-    cut = _top_k_cut(scores, size, top_ks[row]) if 0 < top_ks[row] < size else float32(-math.inf)
+    cut, top_k = float32(-math.inf), int64(top_ks[row])
+    if 0 < top_k < size // (2 * _GLANCE):
+        cut = _small_top_k_cut(weights, scores, size, top_k)
+    elif 0 < top_k < size:
+        cut = _top_k_cut(scores, size, top_k)
     for token in range(size):
         weights[token] = exp(scores[token]) * float32(scores[token] >= cut)
     low = _mix(uint32(uint32(seeds[row]) ^ _mix(uint32(int64(positions[row]) + 0x9E3779B9))))
