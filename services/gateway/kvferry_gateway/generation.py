@@ -140,7 +140,9 @@ class Generation:
         if self._decode and len(self._tokens) > self._prompt_tokens and not self._closed:
             # The next turn of a chat starts with this answer.
             worker = self._decode.worker
-            worker.index.saw(self._keys_for(worker.announce.fingerprint, worker.announce.page_size))
+            keys = self._keys_for(worker.announce.fingerprint, worker.announce.page_size)
+            if len(keys) > len(self._decode.booking.keys):  # those were seen with its first token
+                worker.index.saw(keys)
         self._closed = True
 
     async def _place(self, beside: Generation | None = None) -> None:
