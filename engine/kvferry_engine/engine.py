@@ -326,7 +326,7 @@ class Engine:
                 if request.paused and not request.stall:
                     request.stall = asyncio.get_running_loop().call_later(STALL_SECONDS, self._stalled, request)
         grown = self.scheduler.commit(step, result.tokens)
-        drafts, scores = step.drafts, result.scores
+        drafts = step.drafts
         for draft in drafts.values():
             self.speculator.count(draft)
         self._generation_tokens += len(grown) + sum(draft.accepted for draft in drafts.values())
@@ -335,7 +335,7 @@ class Engine:
                 self._fail_grammar(request, request.shaper.failure)
                 continue
             count = drafts[request].accepted + 1 if request in drafts else 1
-            scored = scores[request][:count] if request in scores else None
+            scored = result.scores[request][:count] if request in result.scores else None
             output = Output(request.id, request.tokens[-count:], request.finish_reason, scored)
             outputs[request.send].append(output)
             if request.ended:

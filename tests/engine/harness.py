@@ -5,7 +5,7 @@ import itertools
 import os
 import socket
 from collections import defaultdict
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 
 from kvferry_decode.main import POLICY as DECODE
@@ -109,6 +109,20 @@ class Client:
 
     async def generate(self, prompt, max_tokens, **options):
         return await self.finish(await self.start(prompt, max_tokens, **options))
+
+    @contextmanager
+    def watch_logits(self):
+        """One answer's logits, by position and in order. Those after a wrong draft are replaced in time."""
+        kernels, seen = self.engine.loaded.kernels, {}
+        sample = kernels.sample
+
+        def watched(logits, rows):
+            seen.update(zip(rows.position.tolist(), logits.clone(), strict=True))
+            return sample(logits, rows)
+
+        kernels.sample = watched
+        yield seen
+        kernels.sample = sample
 
     async def settle(self):
         """Wait until the worker is idle with nothing pinned, and return its status."""

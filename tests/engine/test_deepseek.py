@@ -51,15 +51,12 @@ def model(request, tmp_path_factory):
 async def ask(client, reference, prompt, count=6, **options):
     """Check every logit of an answer, and return how many prompt tokens came from each source."""
     before = (await client.settle()).prompt_tokens_by_source
-    kernels, seen = client.engine.loaded.kernels, []
-    sample = kernels.sample
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "sample", lambda logits, rows: seen.append(logits.clone()) or sample(logits, rows))
+    with client.watch_logits() as seen:
         answer = await client.generate(prompt, count, **options)
         after = (await client.settle()).prompt_tokens_by_source
     with torch.no_grad():
         expected = reference(torch.tensor([prompt + answer.tokens[:-1]]), use_cache=False).logits[0, -count:]
-    torch.testing.assert_close(torch.cat(seen), expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(torch.stack(list(seen.values())), expected, atol=2e-4, rtol=0)
     return {
         source: tokens - before.get(source, 0) for source, tokens in after.items() if tokens != before.get(source, 0)
     }

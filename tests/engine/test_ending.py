@@ -47,7 +47,7 @@ async def test_a_stream_moves_with_its_pages_and_the_peer_does_not_keep_the_work
         draining = asyncio.create_task(old.worker.drain())
         while len(tokens) < 120:
             if isinstance(output := await old.inbox[running].get(), Output):
-                tokens = tokens + output.tokens
+                tokens = (tokens + output.tokens)[:120]
         old.connection.send(Cancel(running))
         answer = await new.generate(tokens, 10, answered=70, source=old.source)
         assert (answer.resumed, worst_shortfall(model, tokens, answer.tokens)) == (112, 0)

@@ -28,16 +28,14 @@ from tests.tiny_models import TINY, greedy, prompt_of, reference_captures, save_
 )
 async def test_logits_match_transformers_under_chunked_prefill(tmp_path, family, window, page_size, step_tokens):
     model = save_family(tmp_path, family, window, vocab_size=512)
-    prompt, seen = prompt_of(120), []
+    prompt = prompt_of(120)
     async with worker(tmp_path, page_size=page_size, max_num_batched_tokens=step_tokens) as decode:
-        kernels = decode.engine.loaded.kernels
-        sample = kernels.sample
-        kernels.sample = lambda logits, rows: seen.append(logits.clone()) or sample(logits, rows)
-        answer = await decode.generate(prompt, 20)
-        await decode.settle()
+        with decode.watch_logits() as seen:
+            answer = await decode.generate(prompt, 20)
+            await decode.settle()
     with torch.no_grad():
         expected = model(torch.tensor([prompt + answer.tokens[:-1]]), use_cache=False).logits[0, -20:]
-    torch.testing.assert_close(torch.cat(seen), expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(torch.stack(list(seen.values())), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3-moe-mixed", "mixtral"])

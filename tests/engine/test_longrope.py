@@ -33,16 +33,13 @@ def phi(tmp_path_factory):
 
 async def check(model, decode, prompt, *, long, **options):
     """Compare 8 steps' logits with those of transformers, whose input is padded to get its long factors."""
-    kernels, seen = decode.engine.loaded.kernels, []
-    sample = kernels.sample
-    kernels.sample = lambda logits, rows: seen.append(logits.clone()) or sample(logits, rows)
-    answer = await decode.generate(prompt, 8, **options)
-    await decode.settle()
-    kernels.sample = sample
+    with decode.watch_logits() as seen:
+        answer = await decode.generate(prompt, 8, **options)
+        await decode.settle()
     tokens = prompt + answer.tokens[:-1] + [0] * THRESHOLD * long
     with torch.no_grad():
         expected = model(torch.tensor([tokens]), use_cache=False).logits[0, len(prompt) - 1 :][:8]
-    torch.testing.assert_close(torch.cat(seen), expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(torch.stack(list(seen.values())), expected, atol=2e-4, rtol=0)
     return answer.resumed
 
 
