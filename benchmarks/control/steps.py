@@ -68,7 +68,8 @@ async def time_steps() -> tuple[list[float], float]:
     for number in range(REQUESTS):
         prompt = rng.choices(range(_VOCABULARY), k=rng.randrange(900, 1100))
         engine.submit(Generate(str(number), prompt, b"", Sampling(2 * STEPS), continued=True), _encode)
-    seconds, cpu_seconds = [], 0.0
+    seconds: list[float] = []
+    cpu_seconds = 0.0
     async with asyncio.timeout(30):
         while not runner.steps:
             await asyncio.sleep(0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from kvferry_gateway.router import NO_STATUS
@@ -33,7 +32,7 @@ class IdleWorker:
 
     _connection: Connection[ToWorker]
 
-    def __init__(self, role: Role, vocab_size: int, tokens: Sequence[int]) -> None:
+    def __init__(self, role: Role, vocab_size: int, tokens: list[int]) -> None:
         self._announce = Announce(role, role, "none", 16, [Full()], 2**15, vocab_size, "", "none", "tcp", seats=256)
         self._tokens, self._rng = tokens, random.Random(0)
         self._running: set[str] = set()

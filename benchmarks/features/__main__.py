@@ -58,7 +58,7 @@ def rows(only: list[str], rounds: int, clock: Clock) -> Iterator[list[str]]:
         plain = [min(seconds(base, {}, column, clock) for _ in range(rounds + 1)) for column in COLUMNS]
         yield ["plain", *(f"{each * 1000:.0f} ms" for each in plain)]
         for title, model in {"": BASE, **MODELS}.items():
-            cases = ({title: {}} if title else {}) | model.options
+            cases: dict[str, Fields] = ({title: {}} if title else {}) | model.options
             if not (names := [name for name in cases if not only or name in only]):
                 continue
             with start(model, tokenizer) if title else nullcontext(base) as ways:
