@@ -44,7 +44,7 @@ class Figure(msgspec.Struct):
 
     def ratio(self, server: str) -> float | None:
         peers = [self.median(peer) for peer in PEERS if peer in self.samples]
-        if not peers or server not in self.samples:
+        if not any(peers) or server not in self.samples:
             return None
         if self.measure.unit.endswith("/s"):
             return self.median(server) / max(peers)

@@ -172,7 +172,7 @@ async def json_answers(turn: Turn, at_once: int) -> Reading:
     faulty = [answer for answer, task in zip(answers, tasks, strict=True) if not _is_valid(answer, task)]
     cut = sum(answer.finish_reason == "length" for answer in faulty)
     note = f"{_output(answers)} tokens, {len(tasks) - len(faulty)} valid, {cut} cut short, {len(faulty) - cut} invalid"
-    return Reading([_output(answers) / seconds], note)
+    return Reading([_output(answers) / seconds, (len(tasks) - len(faulty)) / seconds], note)
 
 
 async def copies(turn: Turn) -> Reading:
@@ -241,6 +241,11 @@ def rows(size: Lengths) -> dict[str, Row]:
             partial(streams, count=count, output_tokens=tokens), rate(title, target), count, SHORT_PROMPT + tokens
         )
 
+    def shaped(title: str, target: float, at_once: int, slot_tokens: int) -> Row:
+        # A grammar may let a model pad with whitespace, which is quick to make and of no use, so answers count too.
+        measures = [*rate(title, target), Measure(f"{title}: valid answers", "answers/s")]
+        return Row(partial(json_answers, at_once=at_once), measures, at_once, slot_tokens)
+
     return {
         "prefixes": Row(
             shared_prefixes,
@@ -258,10 +263,8 @@ def rows(size: Lengths) -> dict[str, Row]:
             size.chat - 1,
             "short of memory",
         ),
-        "json": Row(partial(json_answers, at_once=1), rate("JSON answers, one stream", 2), 1, 511),
-        "json-streams": Row(
-            partial(json_answers, at_once=AT_ONCE), rate(f"JSON answers, {AT_ONCE} streams", 1.5), AT_ONCE, 255
-        ),
+        "json": shaped("JSON, one stream", 2, 1, 511),
+        "json-streams": shaped(f"JSON, {AT_ONCE} streams", 1.5, AT_ONCE, 255),
         "copy": Row(copies, rate("Copying from the prompt", 2), 1, 511),
         "copy-speculating": Row(
             copies, rate("Copying, with the peers' n-gram speculation"), 1, 511, "speculating peers"
