@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 
 from benchmarks.client import Answer, BenchmarkError, Client
 from benchmarks.results import Measure
@@ -28,7 +28,7 @@ from benchmarks.workloads import random_prompt
 
 PREFIXES, AT_ONCE, STEADY_STREAMS, ARRIVALS, OVERFLOW = 4, 16, 8, 2, 4
 SHORT_PROMPT = 16
-_SAMPLED = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}  # llama.cpp would cut the distribution by default
+_SAMPLED: dict[str, Any] = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}  # llama.cpp has other defaults
 T = TypeVar("T")
 
 
