@@ -84,7 +84,7 @@ class Constraint:
     def forecast(self, prompt_length: int) -> Forecast | None:
         """Only before the first token. None if following guesses through this grammar might be slow."""
         speller = None if self._grammar.watched else self._grammar.speller
-        return speller and Forecast(self._matcher.fork(), speller, prompt_length)
+        return Forecast(self._matcher.fork(), speller, prompt_length) if speller else None
 
     def accept(self, token: int) -> bool:
         if self._is_over():
