@@ -40,7 +40,9 @@ def pack_pass(work: Pass, waits_for_loads: bool) -> bytes:
 
 def unpack_pass(order: bytes) -> tuple[Pass, bool]:
     waits_for_loads, *values = _decode(order)
-    return Pass(*values), waits_for_loads
+    work = Pass(*values)
+    work.rank_rows, work.tail_rows = tuple(work.rank_rows), tuple(work.tail_rows)  # MessagePack has only lists
+    return work, waits_for_loads
 
 
 def pack_copy(direction: Direction, targets: Sequence[Page], sources: Sequence[Page]) -> bytes:
