@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer
@@ -129,6 +131,20 @@ async def test_a_schema_is_forecast_across_whitespace_in_the_layout_of_the_answe
         grammars.close()
 
 
+async def test_a_forecast_stops_in_the_middle_of_forced_text_once_its_time_is_spent(tiny_llama, monkeypatch):
+    tokenizer = Tokenizer.from_file(str(tiny_llama[0] / "tokenizer.json"))
+    grammars = Grammars(tiny_llama[0], tokenizer.get_vocab_size(), forecasts=True)
+    try:
+        constraint = await grammars.constraint(json.dumps({"type": "regex", "pattern": "abcdefghij"}), STOP)
+    finally:
+        grammars.close()
+    slow = SimpleNamespace(thread_time=count(step=0.02).__next__)
+    monkeypatch.setattr("kvferry_engine.grammar.forecast.time", slow)
+    drafter = Drafter(first_odds(), constraint.forecast(0))
+    assert tokenizer.decode([guess.token for guess in drafter.guess([], 15)]) == "ab"
+    assert drafter.guess([], 15) == []
+
+
 @pytest.mark.parametrize(
     ("text", "mark", "blank"),
     [
@@ -147,6 +163,11 @@ def test_a_lookup_continues_the_longest_match_and_a_repeating_text():
     assert Lookup().continuation([7, 1, 2, 1, 2], [], 5) == ([1, 2, 1, 2, 1], 2)
     assert Lookup().continuation([1, 2, 3], [], 5) == ([], 0)
     assert Lookup().continuation([256, 0, 1], [], 5) == ([], 0)  # whose bytes match across two tokens
+
+
+def test_a_lookup_gives_up_among_many_matches_across_two_tokens():
+    assert Lookup().continuation([1, 7, *[256] * 10, 1], [], 1) == ([7], 1)
+    assert Lookup().continuation([1, 7, *[256] * 5000, 1], [], 1) == ([], 0)
 
 
 def test_a_long_prompt_is_indexed_a_slice_at_a_time():

@@ -92,6 +92,7 @@ class Forecast:
         self._text = b""  # the end of the answer, and of what is supposed
         self._supposed = 0
         self._seconds_left = _ALLOWANCE_SECONDS
+        self._deadline = 0.0  # of an exploration, which may need hundreds of masks
 
     def follow(self, tokens: list[int]) -> bool:
         """Catch up with the request's tokens. False if it has not yet, or has given up."""
@@ -110,6 +111,7 @@ class Forecast:
     def exploring(self) -> Iterator[None]:
         """What is supposed inside is taken back at the end."""
         text, began = self._text, time.thread_time()
+        self._deadline = began + self._seconds_left
         yield
         self._matcher.rollback(self._supposed)
         self._text, self._supposed = text, 0
@@ -124,7 +126,7 @@ class Forecast:
     def ahead(self) -> list[tuple[int, bool]]:
         """The tokens that the grammar leads to, each with whether it had no other choice but of whitespace."""
         text, doubts, parts = b"", set(), 0
-        while len(text) < _AHEAD_BYTES:
+        while len(text) < _AHEAD_BYTES and time.thread_time() < self._deadline:
             part, sure = self._next_part(self._text + text)
             if not part or not self._matcher.accept_string(part):
                 break

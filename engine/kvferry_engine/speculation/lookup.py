@@ -10,6 +10,7 @@ from array import array
 
 LONGEST_MATCH = 12  # a longer one is no better a sign
 _SLICE = 8192  # tokens
+_MOST_SEARCHES = 4 * LONGEST_MATCH  # bytes may match across two tokens, at every place in a prompt
 _WIDTH = array("I").itemsize
 
 
@@ -28,9 +29,8 @@ class Lookup:
         source = total - self._distance
         length = _matching(tokens, source, ending) if source < len(tokens) else 0
         limit = len(packed)
-        while length < len(ending):
-            at = packed.rfind(array("I", ending[-length - 1 :]), 0, limit)
-            if at < 0:
+        for _ in range(_MOST_SEARCHES):
+            if length == len(ending) or (at := packed.rfind(array("I", ending[-length - 1 :]), 0, limit)) < 0:
                 break
             limit = at + (length + 1) * _WIDTH - 1
             if at % _WIDTH == 0:
