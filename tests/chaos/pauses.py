@@ -20,6 +20,8 @@ from tests.tiny_models import SMOL, prompt_of
 SIGNALS = {"drained": signal.SIGTERM, "frozen": signal.SIGSTOP, "killed": signal.SIGKILL}
 ALLOWED_SECONDS = {"killed": 1, "frozen": 10}  # beyond the time to recompute
 ALLOWED_PAGES = 2
+# A greedy answer would loop, and drafts could end it before a signal arrived.
+SAMPLING = {"temperature": 1, "seed": 0}
 
 
 @dataclass
@@ -34,8 +36,8 @@ class Pause:
 
 
 async def stream(cluster, request_id, prompt, count):
-    """Yields each token of a greedy answer, with a cold cache, and when it came."""
-    body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "cache_salt": request_id}
+    """Yields each token of a seeded answer, with a cold cache, and when it came."""
+    body = {"prompt": prompt, "max_tokens": count, "ignore_eos": True, "cache_salt": request_id} | SAMPLING
     body |= {"stream": True, "return_token_ids": True}
     async with cluster.http.stream("POST", "/v1/completions", json=body, headers={"X-Request-Id": request_id}) as reply:
         async for line in reply.raise_for_status().aiter_lines():

@@ -11,7 +11,7 @@ import pytest_asyncio
 from tests.chaos import network
 from tests.chaos.cluster import WORKER_PORT, cluster_of
 from tests.chaos.judge import TOKEN_TIE, compare, parting, token_scores
-from tests.chaos.pauses import ALLOWED_PAGES, interrupt, stream
+from tests.chaos.pauses import ALLOWED_PAGES, SAMPLING, interrupt, stream
 from tests.chaos.trial import trial
 from tests.chaos.workload import FLAGS, VOCABULARY, Client, save_model
 from tests.marks import needs_nixl
@@ -86,4 +86,4 @@ async def test_a_drained_worker_hands_on_its_stream_with_all_but_two_pages(clust
     pause = await interrupt(cluster, signal.SIGTERM, prompt, 1800, after=40)
     assert pause.continuations == 1
     assert pause.recomputed_tokens <= ALLOWED_PAGES * 16
-    parting(saved[1], {"prompt": prompt, "temperature": 0}, 0, undisturbed, pause.tokens)
+    parting(saved[1], {"prompt": prompt} | SAMPLING, 0, undisturbed, pause.tokens)

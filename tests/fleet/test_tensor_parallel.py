@@ -146,13 +146,14 @@ def test_streams_outlive_a_rank_and_none_of_its_workers_processes_do(wide, rank,
     fleet, _ = wide
     old, ranks, logged = decode_worker(fleet), ranks_of(fleet), len(fleet.log())
     prompt, tokens = prompt_of(50), []
-    for event in fleet.events(prompt, 200):
+    varied = {"frequency_penalty": 2}  # drafts could end an answer that loops before the fault
+    for event in fleet.events(prompt, 200, **varied):
         if not tokens:
             fault(ranks[rank])
         tokens += event["token_ids"]
 
     assert fleet.successor(old)["generation_tokens"] < 200
-    assert tokens == fleet.complete(prompt, 200).token_ids
+    assert tokens == fleet.complete(prompt, 200, **varied).token_ids
     assert news in fleet.log()[logged:]
     assert len(ranks) == 2
     assert_gone(ranks)
