@@ -22,7 +22,7 @@ import jsonschema  # type: ignore[import-untyped]
 
 from benchmarks.client import Answer, BenchmarkError, Client
 from benchmarks.results import Measure
-from benchmarks.servers import LlamaCpp, Server
+from benchmarks.servers import LlamaCpp, Server, Vllm
 from benchmarks.tasks import COPY_TASKS, JSON_TASKS, JsonTask, Schema
 from benchmarks.workloads import random_prompt
 
@@ -81,7 +81,10 @@ class Turn:
 
     def sample(self, prompt: str, tokens: int, **options: Any) -> Awaitable[Answer]:
         """The seed is drawn now, and not when the request is sent, which depends on the server's speed."""
-        return self.client.complete(prompt, tokens, seed=self.rng.randrange(2**31), **_SAMPLED, **options)
+        seed = self.rng.randrange(2**31)
+        # vLLM's CPU build crashes on a seeded request whose prompt takes more than one step.
+        seeded = {} if isinstance(self.server, Vllm) else {"seed": seed}
+        return self.client.complete(prompt, tokens, **seeded, **_SAMPLED, **options)
 
     def instruction(self, text: str) -> str:
         """The number keeps a task that comes round again out of the caches."""
