@@ -65,6 +65,7 @@ class Client:
             "temperature": 0,
             "max_tokens": tokens,
             "ignore_eos": True,
+            "frequency_penalty": 1,  # Drafts would hurry a long answer that repeats itself to its end.
             "cache_salt": uuid.uuid4().hex,  # Every prompt is cold, so every request needs both phases.
         }
         if stream:
