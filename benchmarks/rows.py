@@ -83,7 +83,7 @@ class Turn:
         """The seed is drawn now, and not when the request is sent, which depends on the server's speed."""
         seed = self.rng.randrange(2**31)
         # vLLM's CPU build crashes on a seeded request whose prompt takes more than one step.
-        seeded = {} if isinstance(self.server, Vllm) else {"seed": seed}
+        seeded: dict[str, Any] = {} if isinstance(self.server, Vllm) else {"seed": seed}
         return self.client.complete(prompt, tokens, **seeded, **_SAMPLED, **options)
 
     def instruction(self, text: str) -> str:
