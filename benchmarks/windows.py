@@ -12,7 +12,8 @@ from kvferry_decode.main import POLICY
 from kvferry_engine.cache.layout import LayerCache, Layout
 from kvferry_engine.cache.pool import Pool
 from kvferry_engine.request import Request
-from kvferry_engine.scheduler import STEPS_IN_FLIGHT, Scheduler, Step
+from kvferry_engine.scheduler import Scheduler
+from kvferry_engine.step import STEPS_IN_FLIGHT, Step
 from kvferry_protocol.messages import Sampling, Source
 from kvferry_protocol.reach import Full, Sliding
 from kvferry_protocol.settings import EngineSettings

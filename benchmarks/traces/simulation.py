@@ -18,7 +18,8 @@ from benchmarks.traces.trace import ANNOUNCE, PAGE_BYTES, PAGE_SIZE, Arrival, Tr
 from kvferry_engine.cache.layout import LayerCache, Layout
 from kvferry_engine.cache.pool import Page, Pool
 from kvferry_engine.request import Request
-from kvferry_engine.scheduler import Scheduler, Step
+from kvferry_engine.scheduler import Scheduler
+from kvferry_engine.step import Step
 from kvferry_gateway.router import NO_STATUS, Booking, Policy, Router
 from kvferry_protocol.directory import BATCH_SECONDS, Update, page_records
 from kvferry_protocol.keys import page_id

@@ -30,8 +30,8 @@ from kvferry_engine.ranks.following import Follower
 from kvferry_engine.ranks.group import Group, rank_environments, start_group
 from kvferry_engine.ranks.leading import Followers, JointPasses, LeadingPasses
 from kvferry_engine.runner import Pace, Runner
-from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT
 from kvferry_engine.sizing import Memory, Sizes, StepLimits, describe_capacity, describe_weights, size_caches
+from kvferry_engine.step import SHORT_EXTENSION, STEPS_IN_FLIGHT
 from kvferry_kernels.backends import load_kernels
 from kvferry_kernels.devices import Device, open_device
 from kvferry_kernels.interface import Kernels

@@ -14,7 +14,7 @@ from torch import Tensor
 from kvferry_engine.cache.arena import Arena
 from kvferry_engine.captures.recorder import Recorder
 from kvferry_engine.models.decoder import Decoder, Hook, Tail
-from kvferry_engine.scheduler import SHORT_EXTENSION
+from kvferry_engine.step import SHORT_EXTENSION
 from kvferry_engine.tensors import host_tensor
 from kvferry_engine.tiers.copier import Gate
 from kvferry_kernels.devices import Device

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kvferry_engine.cache.layout import Layout
 from kvferry_engine.cache.share import Share
-from kvferry_engine.scheduler import STEPS_IN_FLIGHT
+from kvferry_engine.step import STEPS_IN_FLIGHT
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.settings import EngineSettings
 from kvferry_protocol.sizes import format_size

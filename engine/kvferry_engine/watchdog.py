@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterable
 
 from kvferry_engine.engine import Engine
-from kvferry_engine.scheduler import Step
+from kvferry_engine.step import Step
 from kvferry_protocol.logs import log
 
 TICK_SECONDS = 1.0

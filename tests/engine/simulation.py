@@ -10,8 +10,9 @@ from collections import deque
 from kvferry_engine.cache.layout import LayerCache, Layout
 from kvferry_engine.cache.pool import Pool
 from kvferry_engine.request import Request
-from kvferry_engine.scheduler import SHORT_EXTENSION, STEPS_IN_FLIGHT, Scheduler
+from kvferry_engine.scheduler import Scheduler
 from kvferry_engine.speculation.drafter import Guess
+from kvferry_engine.step import SHORT_EXTENSION, STEPS_IN_FLIGHT
 from kvferry_protocol.keys import page_id
 from kvferry_protocol.messages import Sampling, Source
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from kvferry_engine.scheduler import STEPS_IN_FLIGHT
 from kvferry_engine.speculation.costs import Costs
 from kvferry_engine.speculation.speculator import Speculator
+from kvferry_engine.step import STEPS_IN_FLIGHT
 from kvferry_protocol.reach import Chunked, Full, Sliding
 from tests.engine.simulation import Guesser, Simulation, layout_of, next_token
 from tests.tiny_models import prompt_of

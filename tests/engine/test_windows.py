@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.windows import GEMMA_3_12B, GPT_OSS_20B, compare
 from kvferry_engine.cache.layout import Layout
-from kvferry_engine.scheduler import STEPS_IN_FLIGHT
 from kvferry_engine.sizing import Memory, describe_capacity, size_caches
+from kvferry_engine.step import STEPS_IN_FLIGHT
 from kvferry_protocol.errors import SetupError
 from kvferry_protocol.reach import Chunked, Full, Sliding
 from kvferry_protocol.settings import EngineSettings

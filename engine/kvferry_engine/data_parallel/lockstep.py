@@ -16,8 +16,8 @@ from concurrent.futures import Future
 from enum import IntEnum
 
 from kvferry_engine.data_parallel.plan import Shape
-from kvferry_engine.scheduler import STEPS_IN_FLIGHT
 from kvferry_engine.signals import Signal
+from kvferry_engine.step import STEPS_IN_FLIGHT
 
 _NOTE = struct.Struct("2iq2i2?i")  # kind, rank, step, shape. A write this small is never split or interleaved.
 _NO_SHAPE = Shape(0, 0, False, False, 0)

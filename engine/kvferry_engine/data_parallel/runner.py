@@ -13,7 +13,7 @@ from kvferry_engine.data_parallel.plan import Shape, plan_step
 from kvferry_engine.passes import Passes
 from kvferry_engine.runner import Inputs, Runner
 from kvferry_engine.sampling.sampler import Result
-from kvferry_engine.scheduler import Step
+from kvferry_engine.step import Step
 
 
 class LockstepRunner(Runner):
